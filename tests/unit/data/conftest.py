@@ -1,0 +1,55 @@
+"""A miniature CIFAR-10, and a cache of each test's own."""
+
+import io
+import tarfile
+
+import numpy as np
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLUONDIST_DATA", str(tmp_path / "cache"))
+    monkeypatch.setenv("GLUONDIST_OFFLINE", "1")
+    for name in ("GLUONDIST_MIRROR", "GLUONDIST_MIRROR_SHA256", "GLUONDIST_COLUMNS"):
+        monkeypatch.delenv(name, raising=False)
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def records():
+    """Six batches of four records: a label and 3,072 pixel bytes."""
+    table = np.random.RandomState(0).randint(0, 256, (6, 4, 3073)).astype(np.uint8)
+    table[:, :, 0] %= 10
+    return table
+
+
+@pytest.fixture
+def batches(records):
+    names = [f"data_batch_{number}.bin" for number in range(1, 6)] + ["test_batch.bin"]
+    return {name: batch.tobytes() for name, batch in zip(names, records, strict=True)}
+
+
+@pytest.fixture
+def pack():
+    def pack(files, inside="cifar-10-batches-bin/"):
+        packed = io.BytesIO()
+        with tarfile.open(fileobj=packed, mode="w:gz") as archive:
+            for name, content in files.items():
+                member = tarfile.TarInfo(inside + name)
+                member.size = len(content)
+                archive.addfile(member, io.BytesIO(content))
+        return packed.getvalue()
+
+    return pack
+
+
+@pytest.fixture
+def write():
+    def write(folder, files):
+        for name, content in files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(content)
+        return folder
+
+    return write
