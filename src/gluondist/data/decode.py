@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import warnings
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
@@ -47,8 +46,6 @@ def decode(file: IO[bytes], size: int, where: str) -> Pixels:
     from PIL import Image, ImageOps, UnidentifiedImageError
 
     too_large = f"it has more than {MOST_PIXELS:,} pixels, which is the limit. Scale it down"
-    # Our own limit is lower, so Pillow's warning would only repeat the error below.
-    warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
     try:
         image = Image.open(file, formats=FORMATS)  # reads only the header
         if image.width * image.height <= MOST_PIXELS:

@@ -5,6 +5,7 @@ import tarfile
 
 import numpy as np
 import pytest
+from PIL import Image
 
 
 @pytest.fixture(autouse=True)
@@ -53,3 +54,27 @@ def write():
         return folder
 
     return write
+
+
+@pytest.fixture
+def png():
+    """Makes a picture file of one shade of grey, by which a test knows it again."""
+
+    def png(shade):
+        file = io.BytesIO()
+        Image.new("L", (6, 4), shade).save(file, "PNG")
+        return file.getvalue()
+
+    return png
+
+
+@pytest.fixture
+def seen():
+    """What a data set holds: the class of each shade, for training and for validation."""
+
+    def part(data, pictures):
+        shades = pictures.take(np.arange(len(pictures)))[:, 0, 0, 0].tolist()
+        assert len(set(shades)) == len(shades)
+        return {s: data.classes[label] for s, label in zip(shades, pictures.labels, strict=True)}
+
+    return lambda data: (part(data, data.train), part(data, data.validation))

@@ -1,0 +1,75 @@
+"""Turns labels as people write them into class numbers."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from array import array
+
+import numpy as np
+
+from .dataset import Integers
+from .errors import DataError
+
+_NUMBER = re.compile(r"[-+]?\d*[.,]?\d+([eE][-+]?\d+)?", re.ASCII)
+_MISSING = ("", "-", "?", "na", "n/a", "#n/a", "nan", "null", "\\n")
+
+
+class Labels:
+    """The labels of a run of pictures. Each distinct one remembers where it was first seen."""
+
+    def __init__(self) -> None:
+        self.first_seen: dict[str, str] = {}
+        self._ids: dict[str, int] = {}
+        self._pictures = array("i")
+
+    def add(self, name: str, where: str) -> None:
+        if name not in self._ids:
+            self._ids[name] = len(self._ids)
+            self.first_seen[name] = where
+        self._pictures.append(self._ids[name])
+
+    def classes(self, where: str) -> list[str]:
+        """Sorted, numbers before names, so that the order of the pictures makes no difference."""
+        names = sorted(
+            self._ids, key=lambda name: (int(name) if name.isdecimal() else np.inf, name)
+        )
+        if len(names) < 2:
+            found = f"only the class {names[0]!r}" if names else "no pictures"
+            raise DataError(f"{where} has {found} to train on; at least two classes are needed.")
+        spellings: dict[str, str] = {}
+        for name in names:
+            other = spellings.setdefault(name.casefold().rstrip("."), name)
+            if other != name and len(name) > 1:  # "a" and "A" may well be two classes of letters
+                raise DataError(
+                    f"The label {name!r} ({self.first_seen[name]}) is nearly the same as "
+                    f"{other!r} ({self.first_seen[other]}). Spell them alike, or rename one."
+                )
+        return names
+
+    def numbers(self, classes: list[str]) -> Integers:
+        number = {name: index for index, name in enumerate(classes)}
+        for name, where in self.first_seen.items():
+            if name not in number:
+                raise DataError(f"{where}: unknown label {name!r}. No training picture has it.")
+        table = np.array([number[name] for name in self._ids], np.int32)
+        return table.take(self._pictures)
+
+
+def is_number(text: str) -> bool:
+    return _NUMBER.fullmatch(text) is not None
+
+
+def class_name(label: str, where: str) -> str:
+    """One spelling for each label in a list or a record: "3.000000" is "3"."""
+    label = " ".join(unicodedata.normalize("NFKC", label).split())  # also full-width digits
+    if label.casefold() in _MISSING:
+        raise DataError(f"{where}: the label is missing" + (f" ({label!r})." if label else "."))
+    if not is_number(label):
+        if all(map(is_number, label.split())):
+            raise DataError(f"{where}: {label!r} is several labels, and each picture takes one.")
+        return label
+    value = float(label.replace(",", "."))
+    if value < 0 or not value.is_integer():
+        raise DataError(f"{where}: the label {label} is not a class name or a whole number from 0.")
+    return str(int(label) if label.isdecimal() else int(value))

@@ -1,0 +1,95 @@
+"""Folders of pictures by class, and the fingerprint."""
+
+import re
+import shutil
+
+import numpy as np
+import pytest
+
+from gluondist.data import DataError, load
+
+
+@pytest.fixture
+def make(tmp_path, write, png):
+    """Writes these pictures; each one's shade is its place in the list."""
+    return lambda *names: write(tmp_path / "pets", {n: png(i) for i, n in enumerate(names)})
+
+
+def test_an_untidy_folder(make, write, seen):
+    pets = make("Train/dog/a b.PNG", "Train/e\u0301lan/x/é.png", "val/élan/1.png", "test/dog/1.png")
+    junk = ["dog/._a.png", "dog/Thumbs.db", ".ipynb_checkpoints/a.png", "__MACOSX/a.png", "a.txt"]
+    write(pets / "Train", dict.fromkeys(junk, b"junk"))
+    (pets / "Train/dog/loop").symlink_to(pets / "Train/dog")
+    data = load(f"{pets}/", 4)
+    assert (data.name, data.classes, data.size) == ("pets", ("dog", "élan"), 4)
+    assert seen(data) == ({0: "dog", 1: "élan"}, {2: "élan"})
+
+
+def test_test_serves_when_there_is_no_val(make, seen):
+    pets = make("train/10/a.png", "train/9/a.png", "test/9/a.png")
+    assert load(str(pets)).classes == ("9", "10")
+    assert seen(load(str(pets))) == ({0: "10", 1: "9"}, {2: "9"})
+
+
+@pytest.mark.parametrize("inside", ["", "train/", "unpacked/"])
+def test_a_fifth_of_each_class_is_held_out(make, seen, inside):
+    names = ["bus"] * 10 + ["train"] * 5 + ["tram"]
+    train, held = seen(load(str(make(*(f"{inside}{n}/{i:02}.png" for i, n in enumerate(names))))))
+    assert held == {1: "bus", 6: "bus", 13: "train"}
+    assert len(train) == 13
+    assert train | held == dict(enumerate(names))
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        ("cat/1.png dog/notes.doc", "pets/dog is empty"),
+        ("cat/1.png dog/1.png", "only one picture of each class"),
+        ("cat/1.png dog/1.HEIC", "dog/1.HEIC: convert it"),
+        ("cat/1.png cat/2.png", "no data with two or more classes"),
+        ("train/1.png train/2.png test/1.png", "no data with two or more classes"),
+        ("train/1.png test/1.png extra/1.png", "no data with two or more classes"),
+        ("train/steam/1.png train/diesel/1.png bus/1.png", "one class or the training set"),
+        ("train/cat/1.png val/cat/1.png", "only the class 'cat'"),
+        ("train/cat/1.png train/dog/1.png val/cow/1.png", "val/cow: unknown label 'cow'"),
+        ("train/cat/1.png train/dog/1.png test/1.png", "test has no folder for each class"),
+    ],
+)
+def test_a_faulty_folder_is_named(make, names, message):
+    with pytest.raises(DataError, match=re.escape(message)):
+        load(str(make(*names.split())))
+
+
+def test_what_is_not_data_is_refused(tmp_path, write):
+    write(tmp_path, {"a.zip": b"PK", "a.png": b""})
+    for name, message in [("b", "no data at"), ("a.zip", "Unpack"), ("a.png", "not a data set")]:
+        with pytest.raises(DataError, match=message):
+            load(str(tmp_path / name))
+    with pytest.raises(DataError, match="no data at ''"):
+        load("")
+
+
+def test_pictures_are_read_only_when_taken(make):
+    pets = make("train/cat/1.png", "train/dog/1.png", "val/dog/1.png")
+    data = load(str(pets))
+    (pets / "train/dog/1.png").write_bytes(b"broken")
+    assert data.train.take(np.array([0])).shape == (1, 3, 32, 32)
+    with pytest.raises(DataError, match=r"train/dog/1\.png: it is damaged"):
+        data.train.take(np.array([0, 1]))
+
+
+def test_the_fingerprint_follows_the_data_not_the_place(make, tmp_path, png):
+    pets = make("cat/1.png", "cat/2.png", "cat/3.png", "dog/4.png", "dog/5.png")
+    copy = shutil.copytree(pets, tmp_path / "elsewhere", copy_function=shutil.copyfile)
+    prints = [load(str(pets)).fingerprint, load(str(pets), 16).fingerprint]
+    assert load(str(copy)).fingerprint == prints[0]
+    for change in (
+        lambda: (pets / "cat/3.png").rename(pets / "dog/3.png"),
+        lambda: (pets / "dog/5.png").rename(pets / "dog/6.png"),
+        lambda: (pets / "dog").rename(pets / "wolf"),
+        lambda: (pets / "cat/1.png").write_bytes(png(99)),
+        lambda: (pets / "wolf/6.png").unlink(),
+    ):
+        change()
+        prints.append(load(str(pets)).fingerprint)
+    assert len(set(prints)) == 7

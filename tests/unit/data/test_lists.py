@@ -1,0 +1,119 @@
+"""Text lists of pictures and labels, as people and programs write them."""
+
+import re
+import tracemalloc
+
+import pytest
+
+from gluondist.data import DataError, load
+
+NAMES = ["in/a.png", "in/b c.PNG", "in/é.png", "in/d.png"]
+PETS = ["cat", "big dog", "cat", "big dog"]
+
+
+@pytest.fixture
+def read(tmp_path, write, png, seen):
+    write(tmp_path, {name: png(shade) for shade, name in enumerate(NAMES)})
+
+    def read(text, encoding="utf-8", name="list.txt"):
+        (tmp_path / name).write_bytes(text.encode(encoding))
+        train, validation = seen(load(str(tmp_path / name)))
+        return [label for _, label in sorted((train | validation).items())]
+
+    return read
+
+
+def lines(form, labels=PETS):
+    return "".join(form.format(i=i, path=NAMES[i], label=label) for i, label in enumerate(labels))
+
+
+@pytest.mark.parametrize(
+    ("head", "form"),
+    [
+        ("", "{path},{label}\n"),
+        ("", "{path} {label}\n"),
+        ("", "{label}\t{path}\r"),
+        ("", " {path} ; {label} ;;\r\n\r\n"),
+        ("\ufeffBild;Art\r\n", "{path};{label}\r\n"),
+        ("sep=,\nMy pets\n\nfile,class\n", '"{path}", "{label}"\n'),
+        ("# made in 2024\n", "{path},{label}\n# gone.png,cow\n"),
+        (",Label,image,width\n", "{i},{label},{path},6\n"),
+        ("0,1\n", "{path},{label}\n"),
+        ("", "path,label\n{path},{label}\n"),
+    ],
+)
+def test_layouts(read, head, form):
+    assert read(head + lines(form)) == PETS
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_lists_from_windows(read, encoding):
+    assert read(lines("{path},{label}\r\n").replace("/", "\\"), encoding) == PETS
+
+
+@pytest.mark.parametrize("form", ["{i}\t{label}\t{path}\n", "{label} {path}\n", "{path};{label}\n"])
+def test_numbers_have_one_spelling(read, form):
+    assert read(lines(form, ["10.000000", "\uff12", "10", "02"])) == ["10", "2", "10", "2"]
+
+
+def test_where_paths_start(read, tmp_path):
+    plain = lines("{path},{label}\n")
+    assert read(plain.replace("in/", "")) == PETS
+    assert read(plain.replace("in/", f"{tmp_path}/in/")) == PETS
+    assert read(plain.replace("é", "e\u0301")) == PETS
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        ("in/gone.png,cat", "line 5: there is no picture 'in/gone.png'"),
+        ("in/a.png", "line 5: the label is missing"),
+        ("in/a.png,N/A", "line 5: the label is missing"),
+        ("in/a.png,0.5", "line 5: the label 0.5 is not"),
+        ("in/a.png,-1", "line 5: the label -1 is not"),
+        ("in/a.png,cat,dog", "line 5: 3 columns"),
+        ("in/a.png,Cat", "nearly the same as 'Cat'"),
+        ("in/a.png,cat.", "nearly the same as 'cat'"),
+        ("in/a.png,1 0 1", "line 5: '1 0 1' is several labels"),
+        ("\0", "line 5: this is not a list"),
+    ],
+)
+def test_a_faulty_line_is_named(read, extra, message):
+    with pytest.raises(DataError, match=re.escape(message)):
+        read(lines("{path},{label}\n") + extra)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("in/a.pgn,cow\n" + lines("{path},{label}\n"), "line 1: there is no picture"),
+        ("in/a.png\n" + lines("{path},{label}\n"), "line 1: the label is missing"),
+        (lines("{i}\t1.0\t2.0\t{path}\n"), "cannot tell which of the 4 columns"),
+        (lines("{path},{label},{i}\n"), "cannot tell which of the 3 columns"),
+        (lines("{path}\n"), "not a list of pictures"),
+        ("", "not a list of pictures"),
+    ],
+)
+def test_nothing_is_guessed(read, text, message):
+    with pytest.raises(DataError, match=message):
+        read(text)
+
+
+def test_lists_for_training_and_validation(tmp_path, write, png, seen):
+    write(tmp_path, {"train/1.png": png(0), "train/2.png": png(1), "val/1.png": png(2)})
+    write(tmp_path, {"train.csv": b"1.png,cat\n2.png,dog\n", "val.csv": b"1.png,dog\n"})
+    for source in (tmp_path, tmp_path / "*.csv"):
+        assert seen(load(str(source))) == ({0: "cat", 1: "dog"}, {2: "dog"})
+    write(tmp_path, {"val.csv": b"\n1.png,cow\n"})
+    with pytest.raises(DataError, match=r"val\.csv, line 2: unknown label 'cow'"):
+        load(str(tmp_path))
+
+
+def test_a_picture_costs_little_more_memory_than_its_path(tmp_path, write, png):
+    write(tmp_path, {"a.png": png(0), "list.txt": b"a.png,cat\na.png,dog\n" * 5000})
+    tracemalloc.start()
+    data = load(str(tmp_path / "list.txt"))
+    kept, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert len(data.train) == 8000
+    assert kept < 10_000 * (1.2 * len(str(tmp_path / "a.png")) + 60)
