@@ -1,0 +1,48 @@
+"""Distributed training with MXNet's Gluon and kvstore.
+
+Importing this package makes `import mxnet` work on Python 3.12. It imports MXNet itself only
+when one of the names below is first used, so the launcher starts at once.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from .node import compat as _compat
+
+if TYPE_CHECKING:
+    from .data.sharding import ShardSampler, ValidationSampler
+    from .train.checkpoints import Checkpoints
+    from .train.errors import TrainingError
+    from .train.job import Job, join
+    from .train.trainer import Trainer
+
+__version__ = "0.1.0"
+__all__ = [
+    "Checkpoints",
+    "Job",
+    "ShardSampler",
+    "Trainer",
+    "TrainingError",
+    "ValidationSampler",
+    "join",
+]
+
+_HOMES = {
+    "Checkpoints": ".train.checkpoints",
+    "Job": ".train.job",
+    "ShardSampler": ".data.sharding",
+    "Trainer": ".train.trainer",
+    "TrainingError": ".train.errors",
+    "ValidationSampler": ".data.sharding",
+    "join": ".train.job",
+}
+
+_compat.install()
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'gluondist' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name], __name__), name)

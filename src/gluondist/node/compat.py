@@ -1,0 +1,121 @@
+"""Makes `import mxnet` work on today's Python, or fail with one message that says what to do."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Callable
+
+SYSTEM_PACKAGES = {"libgomp.so.1": "libgomp1", "libquadmath.so.0": "libquadmath0"}
+
+
+def why_missing(python: str = sys.executable) -> str:
+    """What to tell someone whose interpreter has no MXNet."""
+    system = f"{sys.platform} {os.uname().machine}" if hasattr(os, "uname") else sys.platform
+    if system != "linux x86_64":
+        return (
+            f"MXNet's distributed kvstore exists only for Linux on x86-64, and this is {system}. "
+            "Use such a machine, container or virtual machine (on Windows, WSL 2)."
+        )
+    if python == sys.executable and sys.version_info >= (3, 13):
+        return "MXNet needs NumPy 1.x, which ends at Python 3.12. Install Python 3.10 to 3.12."
+    return (
+        f"MXNet is not installed for {python}. In the gluondist folder run `make setup`, "
+        'or `pip install ".[cpu]"` (for a GPU, ".[cu117]").'
+    )
+
+
+def load_engine(package: Path) -> ctypes.CDLL:
+    """Load MXNet's shared library, taking what it links from NVIDIA's wheels where installed."""
+    return _load(package / "libmxnet.so", wheels=package.parent / "nvidia")
+
+
+def _load(library: Path, wheels: Path) -> ctypes.CDLL:
+    tried = set()
+    while True:
+        try:
+            return ctypes.CDLL(str(library))
+        except OSError as error:
+            # The loader names one missing library at a time, and reuses what is already loaded.
+            missing = str(error).split(":")[0]
+            shipped = next(wheels.glob(f"*/lib/{Path(missing).name}"), None)
+            if shipped is None or missing in tried:
+                raise ImportError(_why_unloadable(missing, error)) from None
+            tried.add(missing)
+            _load(shipped, wheels)
+
+
+def _why_unloadable(library: str, error: OSError) -> str:
+    if library in SYSTEM_PACKAGES:
+        return (
+            f"MXNet needs the system library {library}. Install it with `sudo apt-get install "
+            f"{' '.join(SYSTEM_PACKAGES.values())}` (on Fedora: libgomp and libquadmath)."
+        )
+    if library == "libcuda.so.1":
+        return (
+            "This is a GPU build of MXNet, and the host has no NVIDIA driver (libcuda.so.1). "
+            "Install the driver, or the CPU build with `make setup MXNET=cpu`."
+        )
+    if library.startswith(("libcu", "libnv", "libnccl")):
+        return (
+            f"This GPU build of MXNet needs CUDA 11's {library}. Install CUDA 11, cuDNN 8 and "
+            "NCCL 2, or run `make setup MXNET=cu117`, which brings them along."
+        )
+    return f"MXNet's library cannot be loaded: {error}"
+
+
+def _restore_numpy_aliases() -> None:
+    import numpy
+
+    if int(numpy.__version__.split(".")[0]) >= 2:
+        raise ImportError(f'MXNet cannot use NumPy {numpy.__version__}: pip install "numpy<2".')
+    for builtin in (bool, int, float, object):
+        vars(numpy).setdefault(builtin.__name__, builtin)
+
+
+class MXNetFinder:
+    """Steps in around `import mxnet`. The launcher's hook adds its own steps to both lists."""
+
+    def __init__(self) -> None:
+        self.before: list[Callable[[Path], None]] = []  # each gets the package's folder
+        self.after: list[Callable[[ModuleType], None]] = []
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name != "mxnet":
+            return None
+        spec = PathFinder.find_spec(name)
+        if spec is None or spec.origin is None:
+            # importlib.util.find_spec only asks, and expects None for an answer.
+            if sys._getframe(2).f_code.co_name != "find_spec":
+                raise ModuleNotFoundError(why_missing(), name=name)
+            return None
+        loader: Any = spec.loader
+        package, run_package = Path(spec.origin).parent, loader.exec_module
+
+        def exec_module(module: ModuleType) -> None:
+            for early_step in self.before:
+                early_step(package)
+            if (package / "libmxnet.so").exists():  # a source build keeps it elsewhere
+                load_engine(package)
+            _restore_numpy_aliases()
+            run_package(module)
+            for late_step in self.after:
+                late_step(module)
+
+        loader.exec_module = exec_module
+        return spec
+
+
+def install() -> MXNetFinder:
+    """Watch for `import mxnet` from now on. Imports nothing itself."""
+    # By name: the hook's copy of this module has a class object of its own.
+    for finder in sys.meta_path:
+        if type(finder).__name__ == MXNetFinder.__name__:
+            return finder  # type: ignore[return-value]
+    ours = MXNetFinder()
+    sys.meta_path.insert(0, ours)
+    return ours

@@ -1,0 +1,99 @@
+"""Runs a server or the scheduler.
+
+Both live in MXNet's C++ library, which loads in a twentieth of the time that `import mxnet`
+takes. The Python package is imported only if a worker sends an optimizer.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import pickle
+import sys
+import traceback
+from pathlib import Path
+from typing import Any, Iterator, NoReturn
+
+from . import compat, signing
+from .channel import Channel
+
+Controller = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)
+
+
+def serve(package: Path) -> NoReturn:
+    """Play this process's DMLC_ROLE until the launcher, or the workers, end it."""
+    with _fatal("the engine did not start"):
+        channel = Channel()
+        if (package / "libmxnet.so").exists():
+            engine = compat.load_engine(package)
+        else:
+            engine = _import_mxnet().base._LIB
+        server = Server(engine)
+        channel.send(type="joined")
+        server.run()
+    os._exit(0)
+
+
+class Server:
+    def __init__(self, engine: ctypes.CDLL) -> None:
+        self.engine = engine
+        self.handle = ctypes.c_void_p()
+        self.store: Any = None
+        self._check(engine.MXKVStoreCreate(b"dist", ctypes.byref(self.handle)))
+
+    def run(self) -> None:
+        self._check(self.engine.MXKVStoreRunServer(self.handle, Controller(self._obey), None))
+
+    def _check(self, status: int) -> None:
+        if status != 0:
+            self.engine.MXGetLastError.restype = ctypes.c_char_p
+            raise RuntimeError(self.engine.MXGetLastError().decode(errors="replace"))
+
+    def _obey(self, command: int, signed: bytes, _: object) -> None:
+        if command != signing.OPTIMIZER_COMMAND:
+            print(f"ignored the unknown command {command}", file=sys.stderr)
+            return
+        body = signing.verify(signed)
+        if body is None:
+            # Carrying on without a real worker's optimizer would corrupt the weights.
+            _die("refused an optimizer from a peer that lacks the job's secret")
+        with _fatal(
+            "cannot load the optimizer. Its class and its schedule's class must be in a module "
+            "that servers can import, not in the script itself"
+        ):
+            mxnet = _import_mxnet()
+            updater = mxnet.optimizer.get_updater(pickle.loads(body))
+
+        def update(key: int, gradient: Any, weight: Any) -> None:
+            with _fatal(f"the update of key {key} failed"):
+                updater(key, gradient, weight)
+
+        self.store = self.store or mxnet.kv.KVStore(self.handle)
+        self.store._set_updater(update)
+
+
+def _import_mxnet() -> Any:
+    role = os.environ["DMLC_ROLE"]
+    os.environ["DMLC_ROLE"] = "worker"  # in any other role the import would start to serve
+    if not hasattr(sys.modules.get("mxnet"), "base"):
+        sys.modules.pop("mxnet", None)  # the empty shell of the import that we took over
+    import mxnet
+
+    os.environ["DMLC_ROLE"] = role
+    return mxnet
+
+
+@contextlib.contextmanager
+def _fatal(problem: str) -> Iterator[None]:
+    """The engine swallows exceptions in its callbacks and serves wrong weights. Stop instead."""
+    try:
+        yield
+    except BaseException:
+        traceback.print_exc()
+        _die(problem)
+
+
+def _die(problem: str) -> NoReturn:
+    print(f"gluondist: {problem}", file=sys.stderr, flush=True)
+    os._exit(1)

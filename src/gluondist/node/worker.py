@@ -1,0 +1,97 @@
+"""Watches a worker's calls into the engine.
+
+The C functions are wrapped, not MXNet's Python classes: they are the same in every MXNet 1.x,
+and no way of reaching the store gets round them.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import time
+from typing import Any, Callable
+
+from . import signing
+from .channel import Channel
+from .exits import FailureWatch
+
+STORE_CALLS = ("Init", "Push", "Pull", "PushPull", "PullWithSparse", "PullRowSparse", "Broadcast")
+SECONDS_BETWEEN_REPORTS = 0.2
+
+
+def watch(mxnet: Any, failures: FailureWatch) -> None:
+    worker = Worker(mxnet.base._LIB)
+    failures.report = worker.report_failure
+    worker.wrap("MXKVStoreCreate", worker.create)
+    worker.wrap("MXKVStoreFree", worker.free)
+    worker.wrap("MXKVStoreSendCommmandToServers", worker.send_command)  # sic
+    worker.wrap("MXKVStoreBarrier", worker.note_progress)
+    for call in STORE_CALLS:
+        worker.wrap(f"MXKVStore{call}", worker.note_progress)
+        worker.wrap(f"MXKVStore{call}Ex", worker.note_progress)
+
+
+class Worker:
+    def __init__(self, engine: ctypes.CDLL) -> None:
+        self.engine = engine
+        self.channel = Channel()
+        self.store: int | None = None  # the distributed store's handle
+        self.last_report = 0.0
+
+    def wrap(self, name: str, wrapper: Callable[..., int]) -> None:
+        if hasattr(self.engine, name):
+            original = getattr(self.engine, name)
+            setattr(self.engine, name, lambda *arguments: wrapper(original, *arguments))
+
+    def create(self, create: Callable[..., int], kind: ctypes.c_char_p, handle: Any) -> int:
+        if b"dist" not in (kind.value or b"").lower():
+            return create(kind, handle)
+        if self.store is not None:
+            raise RuntimeError(
+                "A process can create only one distributed kvstore; a second would hang. "
+                "Create it once and pass the object on, as in Trainer(kvstore=store)."
+            )
+        if os.environ["DMLC_NUM_SERVER"] == "0":
+            raise RuntimeError("A distributed kvstore needs a server, and this job has none.")
+        self.channel.send(type="joined")
+        status = create(kind, handle)
+        if status == 0:
+            self.store = handle._obj.value
+            self.check_rank(handle._obj)
+            # The store is never freed, so the engine's threads are still running at exit and
+            # its C++ destructors would abort. Leave before them, with the script's own code.
+            libc = ctypes.CDLL(None)
+            libc.on_exit(libc._exit, None)
+        return status
+
+    def check_rank(self, store: ctypes.c_void_p) -> None:
+        rank = ctypes.c_int()
+        self.engine.MXKVStoreGetRank(store, ctypes.byref(rank))
+        planned = os.environ["GLUONDIST_RANK"]
+        if str(rank.value) != planned:
+            raise RuntimeError(
+                f"The store gave this worker rank {rank.value}, not the planned {planned}: "
+                "a worker's PORT or DMLC_NODE_HOST was changed, or its port was taken."
+            )
+
+    def free(self, free: Callable[..., int], handle: ctypes.c_void_p) -> int:
+        # Freeing the distributed store waits for every other worker, even after a failure.
+        # The launcher stops the servers instead.
+        return 0 if handle.value == self.store else free(handle)
+
+    def send_command(self, send: Callable[..., int], store: Any, head: Any, body: Any) -> int:
+        if head.value == signing.OPTIMIZER_COMMAND:
+            body = ctypes.c_char_p(signing.sign(body.value))
+        return send(store, head, body)
+
+    def note_progress(self, call: Callable[..., int], *arguments: Any) -> int:
+        if time.monotonic() - self.last_report > SECONDS_BETWEEN_REPORTS:
+            self.last_report = time.monotonic()
+            self.channel.send(type="progress")
+        return call(*arguments)
+
+    def report_failure(self, code: int) -> None:
+        # A helper program may fail harmlessly. The store's owner may not, whatever a shell
+        # around it makes of its exit code.
+        if self.store is not None:
+            self.channel.send(type="failing", code=code)
