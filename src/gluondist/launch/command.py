@@ -1,0 +1,101 @@
+"""The job's command: how it was written, and which interpreter it means on this host."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Mapping, Sequence
+
+PYTHON = re.compile(r"python[0-9.]*")
+ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=.*", re.DOTALL)
+SHELL_SYNTAX = re.compile(r"[|&;<>()$`*?\[\]{}~#\n]")
+SHELL_WORDS = {".", "cd", "command", "eval", "exec", "exit", "export", "source", "time", "ulimit"}
+VERSION_PROBE = """
+import importlib.util, pathlib, re
+spec = importlib.util.find_spec("mxnet")
+if spec and spec.origin:
+    source = pathlib.Path(spec.origin).with_name("libinfo.py").read_text()
+    print("mxnet", re.search('__version__ = "(.+)"', source).group(1))
+"""
+
+
+def parse_command(words: Sequence[str]) -> list[str]:
+    """The argument list that the words stand for, led by any NAME=VALUE settings.
+
+    The first word may be a whole shell command. The words after it always stay as they are.
+    """
+    first, *rest = words
+    is_setting = bool(rest) and ASSIGNMENT.fullmatch(first)
+    if is_setting or os.path.isfile(first):  # noqa: PTH113 (Path raises on a long string)
+        return list(words)
+    script = f"{first} {shlex.join(rest)}".rstrip()
+    try:
+        split = shlex.split(first)
+    except ValueError:
+        split = []
+    if not split or SHELL_SYNTAX.search(first) or split[0] in SHELL_WORDS:
+        return ["bash", "-c", script]
+    return [*split, *rest]
+
+
+@dataclass(frozen=True)
+class Command:
+    """The command as it runs on one host."""
+
+    worker: list[str]
+    server: list[str]  # the scheduler's too
+    settings: dict[str, str]  # variables that the command sets, and the PATH to run it with
+    python: str | None  # None where the command is not visibly Python
+    script: str | None
+
+
+def resolve_command(words: Sequence[str], own_python: str, env: Mapping[str, str]) -> Command:
+    """Find the interpreter for a parsed command. `own_python` is the launcher's."""
+    argv, settings = list(words), {}
+    while len(argv) > 1 and ASSIGNMENT.fullmatch(argv[0]):
+        name, _, value = argv.pop(0).partition("=")
+        settings[name] = value
+    if argv[0].endswith(".py"):
+        argv.insert(0, own_python)
+    else:
+        settings["PATH"] = _path_with_mxnet(argv[0], own_python, {**env, **settings})
+    if not PYTHON.fullmatch(Path(argv[0]).name) and argv[0] != own_python:
+        # Only the command knows its interpreter. So it runs in every role, as it does under
+        # MXNet's launcher, and the start-up hook takes over at its `import mxnet`.
+        return Command(argv, argv, settings, None, None)
+    python = shutil.which(argv[0], path=settings.get("PATH")) or argv[0]
+    script = argv[1] if len(argv) > 1 and not argv[1].startswith("-") else None
+    # Like the script, a server must be able to import an optimizer from the script's folder.
+    folder = [str(Path(script).resolve().parent)] if script else []
+    server = [python, "-c", "import sys; sys.path[:0] = sys.argv[1:]; import mxnet", *folder]
+    return Command([python, *argv[1:]], server, settings, python, script)
+
+
+def _path_with_mxnet(program: str, own_python: str, env: Mapping[str, str]) -> str:
+    """PATH as it is if its `python` has MXNet; otherwise with the launcher's Python in front."""
+    path, own_folder = env.get("PATH", os.defpath), Path(own_python).parent
+    theirs = shutil.which(program if PYTHON.fullmatch(program) else "python", path=path)
+    if theirs and (Path(theirs).parent == own_folder or mxnet_version(theirs, env)):
+        return path
+    return f"{own_folder}{os.pathsep}{path}"
+
+
+def mxnet_version(python: str, env: Mapping[str, str]) -> str | None:
+    """Read from the package's files, which takes a fiftieth of the time of an import."""
+    try:
+        probe = subprocess.run(
+            [python, "-c", VERSION_PROBE],
+            env=env,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=30,
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    found = re.search(rb"^mxnet (\S+)$", probe.stdout, re.MULTILINE)
+    return found[1].decode() if found else None

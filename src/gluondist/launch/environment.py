@@ -1,0 +1,73 @@
+"""Which variables a job's processes inherit, and which the launcher adds on their host."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Mapping
+
+HOOK_FOLDER = Path(__file__).parents[1] / "node" / "site"
+
+# The plan depends on these, so they are neither inherited nor open to --env.
+PLANNED = frozenset(
+    {
+        "DMLC_LOCAL",
+        "DMLC_NODE_HOST",
+        "DMLC_NUM_SERVER",
+        "DMLC_NUM_WORKER",
+        "DMLC_PS_ROOT_PORT",
+        "DMLC_PS_ROOT_URI",
+        "DMLC_RANK",
+        "DMLC_ROLE",
+        "DMLC_USE_KUBERNETES",
+        "PORT",
+    }
+)
+NOT_INHERITED = PLANNED | {
+    "DMLC_INTERFACE",
+    "DMLC_PS_VAN_TYPE",
+    "DMLC_PS_WATER_MARK",
+    "GLUONDIST_COLUMNS",
+    "GLUONDIST_COORDINATOR",
+    "GLUONDIST_SECRET",
+    "PS_DROP_MSG",
+}
+SENT_OVER_SSH = (
+    "GLUONDIST_DATA",
+    "GLUONDIST_MIRROR",
+    "GLUONDIST_OFFLINE",
+    "KMP_AFFINITY",
+    "LD_LIBRARY_PATH",
+    "MXNET_",
+    "OMP_NUM_THREADS",
+    "PS_VERBOSE",
+)
+
+
+def inherited(env: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in env.items() if name not in NOT_INHERITED}
+
+
+def sent_over_ssh(env: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in env.items() if name.startswith(SENT_OVER_SSH)}
+
+
+def with_thread_limits(env: Mapping[str, str]) -> dict[str, str]:
+    """Hold OpenBLAS to the process's threads too. What the user set wins."""
+    defaults = {"OPENBLAS_NUM_THREADS": env["OMP_NUM_THREADS"]}
+    if env["OMP_NUM_THREADS"] == "1":
+        # At import MXNet times its operators to see which gain from threads. Here none can.
+        defaults["MXNET_USE_OPERATOR_TUNING"] = "0"
+    return {**defaults, **env}
+
+
+def with_hook(env: Mapping[str, str], channel: str, secret: str) -> dict[str, str]:
+    python_path = filter(None, [str(HOOK_FOLDER), env.get("PYTHONPATH")])
+    return {
+        **env,
+        "PYTHONPATH": os.pathsep.join(python_path),
+        "PYTHONUNBUFFERED": "1",
+        "GLUONDIST_HOOK": str(HOOK_FOLDER),
+        "GLUONDIST_CHANNEL": channel,
+        "GLUONDIST_JOB_SECRET": secret,
+    }

@@ -1,0 +1,163 @@
+"""The launcher's flags."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import re
+from dataclasses import dataclass
+from ipaddress import IPv4Network
+from pathlib import Path
+from typing import Callable, Sequence
+
+from .command import parse_command
+from .environment import PLANNED
+
+LAUNCHERS = ("local", "ssh")
+DEFAULT_TIMEOUT = 600.0
+
+
+@dataclass(frozen=True)
+class Options:
+    command: list[str]
+    num_workers: int | None
+    num_servers: int | None
+    hostfile: Path | None
+    launcher: str | None
+    sync_dst_dir: str | None
+    env: list[tuple[str, str]]
+    env_worker: list[tuple[str, str]]
+    env_server: list[tuple[str, str]]
+    p3: bool
+    ssh_config: Path | None
+    interface: str | None
+    ip: str | None
+    port_range: tuple[int, int] | None
+    log_dir: Path | None
+    max_restarts: int
+    start_timeout: float
+    stall_timeout: float
+    dry_run: bool
+
+
+def build_parser(prog: str = "gluondist launch") -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog=prog,
+        usage="%(prog)s [FLAGS] [--] COMMAND...",
+        description="Start a distributed MXNet job, watch it, and leave nothing running.",
+        epilog="example: %(prog)s -n 2 cifar10_dist.py --epochs 2",
+    )
+    parser.add_argument(
+        "command",
+        nargs=argparse.REMAINDER,
+        metavar="COMMAND",
+        help="a .py file and its arguments, an argument list, or one quoted shell command",
+    )
+    # fmt: off
+    add = parser.add_argument_group("the job").add_argument
+    add("-n", "--num-workers", type=_at_least(1), metavar="N",
+        help="workers in all (default: one for each slot)")
+    add("-s", "--num-servers", type=_at_least(0), metavar="N",
+        help="servers in all (default: one on each host)")
+    add("--env", type=_passed_variable, action="append", default=[], metavar="NAME",
+        help="pass this variable on to every process")
+    add("--env-worker", type=_variable, action="append", default=[], metavar="NAME:VALUE",
+        help="set a variable for the workers")
+    add("--env-server", type=_variable, action="append", default=[], metavar="NAME:VALUE",
+        help="set a variable for the servers")
+    add("--p3", action="store_true", help="use MXNet's priority-based transport")
+    add("--dry-run", action="store_true", help="print the plan and start nothing")
+
+    add = parser.add_argument_group("hosts").add_argument
+    add("-H", "--hostfile", type=Path, metavar="FILE", help="the hosts (default: this one)")
+    add("--launcher", type=_launcher, metavar="|".join(LAUNCHERS),
+        help="how to start processes on the hosts")
+    add("--sync-dst-dir", metavar="DIR", help="copy this folder to DIR on every host; run there")
+    add("--ssh-config", type=Path, metavar="FILE", help="use in place of ~/.ssh/config")
+    add("--interface", default=os.environ.get("DMLC_INTERFACE"), metavar="NAME[,NAME]",
+        help="the network interface to use; patterns such as 'ib*' work")
+    add("--ip", type=_network, metavar="ADDRESS[/BITS]", help="the network to use")
+    add("--port-range", type=_port_range, metavar="FIRST-LAST", help="listen on these ports only")
+
+    add = parser.add_argument_group("failures").add_argument
+    add("--log-dir", type=Path, metavar="DIR", help="keep each process's log, and report.json")
+    add("--max-restarts", type=_at_least(0), default=0, metavar="N",
+        help="start the job again after a failure, up to N times")
+    add("--start-timeout", type=_seconds, default=DEFAULT_TIMEOUT, metavar="SECONDS",
+        help="how long processes may take to join (default %(default)g; 0 for no limit)")
+    add("--stall-timeout", type=_seconds, default=DEFAULT_TIMEOUT, metavar="SECONDS",
+        help="how long the whole job may sit idle (default %(default)g; 0 for no limit)")
+    # fmt: on
+    return parser
+
+
+def parse_options(
+    argv: Sequence[str], prog: str = "gluondist launch", default_command: Sequence[str] = ()
+) -> Options:
+    parser = build_parser(prog)
+    flags = parser.parse_args(argv)
+    words = flags.command[1:] if flags.command[:1] == ["--"] else flags.command
+    words = words or default_command
+    if not words or not words[0].strip():
+        parser.error("give the command to run, such as train.py")
+    flags.command = parse_command(words)
+    return Options(**vars(flags))
+
+
+def _at_least(least: int) -> Callable[[str], int]:
+    def count(text: str) -> int:
+        if not (text.isdecimal() and int(text) >= least):
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} up")
+        return int(text)
+
+    return count
+
+
+def _seconds(text: str) -> float:
+    if not re.fullmatch(r"\d+\.?\d*|\.\d+", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds")
+    return float(text) or float("inf")
+
+
+def _launcher(text: str) -> str:
+    if text == "yarn":
+        raise argparse.ArgumentTypeError(
+            "yarn is not supported: it needs MXNet's Java application master, which was retired "
+            "with MXNet. Use --launcher ssh with the cluster's hosts"
+        )
+    if text not in LAUNCHERS:
+        raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(LAUNCHERS)}")
+    return text
+
+
+def _variable(text: str) -> tuple[str, str]:
+    # The text may hold a secret, so no message repeats it.
+    pair = re.fullmatch(r"([A-Za-z_]\w*)[:=](.*)", text, re.DOTALL)
+    if not pair:
+        raise argparse.ArgumentTypeError("expected NAME:VALUE")
+    if pair[1] in PLANNED:
+        raise argparse.ArgumentTypeError(f"{pair[1]} would break the plan; the launcher sets it")
+    return pair[1], pair[2]
+
+
+def _passed_variable(text: str) -> tuple[str, str]:
+    if not text.isidentifier():
+        return _variable(text)
+    if text not in os.environ:
+        raise argparse.ArgumentTypeError(f"{text} is not set here")
+    return _variable(f"{text}:{os.environ[text]}")
+
+
+def _network(text: str) -> str:
+    try:
+        IPv4Network(text, strict=False)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not an IPv4 address or network") from None
+    return text
+
+
+def _port_range(text: str) -> tuple[int, int]:
+    ends = re.fullmatch(r"(\d+)[-:](\d+)", text)
+    if not (ends and 1 <= int(ends[1]) <= int(ends[2]) <= 65535):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a range of ports such as 29400-29499")
+    return int(ends[1]), int(ends[2])

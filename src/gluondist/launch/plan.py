@@ -1,0 +1,180 @@
+"""A job as data: who runs where, with which rank, address and devices. Pure functions only."""
+
+from __future__ import annotations
+
+import itertools
+import shlex
+from dataclasses import dataclass
+from typing import Sequence
+
+from ..cluster.description import ClusterError, Host
+from ..cluster.network import LOOPBACK
+from .survey import Facts
+
+
+@dataclass(frozen=True)
+class Share:
+    """How many processes of each role one host runs."""
+
+    host: Host
+    scheduler: int
+    servers: int
+    workers: int
+
+    @property
+    def roles(self) -> list[str]:
+        return (
+            ["scheduler"] * self.scheduler + ["server"] * self.servers + ["worker"] * self.workers
+        )
+
+
+@dataclass(frozen=True)
+class Process:
+    node: int  # which share it belongs to
+    host: str
+    role: str
+    rank: int
+    address: str
+    port: int
+    gpus: tuple[str, ...]
+    threads: str
+    env: dict[str, str]
+
+    @property
+    def name(self) -> str:
+        return self.role if self.role == "scheduler" else f"{self.role} {self.rank}"
+
+
+def share_out(hosts: Sequence[Host], workers: int | None, servers: int | None) -> list[Share]:
+    """Deal the processes to the hosts. The first host gets the scheduler."""
+    trainers = [i for i, host in enumerate(hosts) if host.role in ("both", "worker")]
+    if not trainers:
+        raise ClusterError("the cluster has no host that trains")
+    if workers is None:
+        workers = sum(hosts[i].slots for i in trainers)
+    worker_counts = _deal_workers(hosts, trainers, workers)
+    serving = [i for i, host in enumerate(hosts) if host.role == "server"]
+    serving += [i for i in trainers if worker_counts[i] and hosts[i].role == "both"]
+    if servers is None:
+        servers = len(serving)
+    spare = [i for i in trainers if i not in serving]
+    server_places = list(itertools.islice(itertools.cycle(serving + spare), servers))
+    return [
+        Share(host, int(i == 0 and servers > 0), server_places.count(i), worker_counts[i])
+        for i, host in enumerate(hosts)
+    ]
+
+
+def _deal_workers(hosts: Sequence[Host], trainers: list[int], workers: int) -> list[int]:
+    """Round-robin over the slots, and round again when they are full, up to max_slots."""
+    room = sum(hosts[i].max_slots or workers for i in trainers)
+    if workers > room:
+        raise ClusterError(f"{workers} workers do not fit: the hosts' max_slots add up to {room}")
+    most = min(workers, max(hosts[i].slots for i in trainers))
+    turns = itertools.cycle([i for slot in range(most) for i in trainers if hosts[i].slots > slot])
+    counts = [0] * len(hosts)
+    for _ in range(workers):
+        counts[next(i for i in turns if counts[i] != hosts[i].max_slots)] += 1
+    return counts
+
+
+def addresses(facts: Sequence[Facts]) -> list[str]:
+    """A job on one machine stays on loopback."""
+    is_one_machine = len({node.machine for node in facts}) == 1
+    return [LOOPBACK if is_one_machine else node.address for node in facts]
+
+
+def make_plan(
+    shares: Sequence[Share],
+    facts: Sequence[Facts],
+    ports: Sequence[Sequence[int]],
+    p3: bool = False,
+) -> tuple[Process, ...]:
+    """Every process of the job: the scheduler, then servers and workers in order of rank."""
+    address = addresses(facts)
+    seats = [
+        (node, role, port)
+        for node, share in enumerate(shares)
+        for role, port in zip(share.roles, sorted(ports[node]))
+    ]
+    servers = sum(share.servers for share in shares)
+    if servers:
+        # The scheduler hands out ranks by address, as text, descending; then by port, ascending.
+        seats.sort(key=lambda seat: seat[2])
+        seats.sort(key=lambda seat: address[seat[0]], reverse=True)
+    worker_nodes = [node for node, role, _ in seats if role == "worker"]
+    common = {
+        "DMLC_NUM_WORKER": str(len(worker_nodes)),
+        "DMLC_NUM_SERVER": str(servers),
+        # Results belong on the first host, whichever ranks the scheduler gives it.
+        "GLUONDIST_LEADER": str(worker_nodes.index(min(worker_nodes))),
+    }
+    if servers:
+        common.update(DMLC_PS_ROOT_URI=address[0], DMLC_PS_ROOT_PORT=str(min(ports[0])))
+    if p3:
+        common.update(DMLC_PS_VAN_TYPE="p3", DMLC_PS_WATER_MARK="10")
+
+    plan = []
+    for role in ("scheduler", "server", "worker"):
+        for rank, (node, _, port) in enumerate(seat for seat in seats if seat[1] == role):
+            gpus, threads = _devices(facts, worker_nodes, rank) if role == "worker" else ((), "1")
+            env = {
+                **common,
+                "DMLC_ROLE": role,
+                "DMLC_TASK_ID": str(rank),
+                "DMLC_NODE_HOST": address[node],
+                "PORT": str(port),
+                "GLUONDIST_RANK": str(rank),
+                "OMP_NUM_THREADS": threads,
+            }
+            if gpus or role != "worker":
+                env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+            label = shares[node].host.label
+            plan.append(Process(node, label, role, rank, address[node], port, gpus, threads, env))
+    return tuple(plan)
+
+
+def _devices(
+    facts: Sequence[Facts], worker_nodes: list[int], rank: int
+) -> tuple[tuple[str, ...], str]:
+    """A worker's GPUs and thread count: its part of what it sees in common with its neighbours."""
+    own = facts[worker_nodes[rank]]
+    neighbours = {
+        r: facts[n] for r, n in enumerate(worker_nodes) if facts[n].machine == own.machine
+    }
+    on_my_gpus = [r for r, other in neighbours.items() if other.gpus == own.gpus]
+    on_my_cores = [r for r, other in neighbours.items() if other.cores == own.cores]
+    gpus = _part(own.gpus, on_my_gpus.index(rank), len(on_my_gpus))
+    return gpus, own.threads or str(max(1, own.core_limit // len(on_my_cores)))
+
+
+def _part(gpus: list[str], index: int, parts: int) -> tuple[str, ...]:
+    if len(gpus) < parts:
+        return (gpus[index % len(gpus)],) if gpus else ()
+    return tuple(gpus[index * len(gpus) // parts : (index + 1) * len(gpus) // parts])
+
+
+def describe(plan: Sequence[Process], facts: Sequence[Facts]) -> str:
+    """The plan as a table. It shows no variable of the user's, since those may be secret."""
+    rows = [("process", "host", "address", "gpus", "threads")]
+    rows += [
+        (p.name, p.host, f"{p.address}:{p.port}", ",".join(p.gpus) or "-", p.threads) for p in plan
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    last = plan[-1]
+    own = ("DMLC_ROLE", "DMLC_TASK_ID", "DMLC_NODE_HOST")
+    shared = [f"{k}={v}" for k, v in last.env.items() if k.startswith("DMLC_") and k not in own]
+    lines += ["", f"environment: {' '.join(shared)}"]
+    lines += dict.fromkeys(f"command: {shlex.join(node.command)}" for node in facts)
+    lines += dict.fromkeys(f"folder: {node.folder}" for node in facts)
+    return "\n".join(lines)
+
+
+def headline(plan: Sequence[Process]) -> str:
+    """Such as "2 workers and 1 server on localhost"."""
+    roles = [process.role for process in plan]
+    counts = [f"{roles.count(r)} {r}{'s' * (roles.count(r) != 1)}" for r in ("worker", "server")]
+    hosts = [host for _, host in sorted({(process.node, process.host) for process in plan})]
+    where = ", ".join(hosts) if len(hosts) <= 4 else f"{len(hosts)} hosts"
+    return f"{' and '.join(counts)} on {where}"

@@ -1,0 +1,70 @@
+"""Holds a job's ports from the plan until the job ends.
+
+A port decides its process's rank, and the engine silently takes another if it is busy. So each
+is bound at once, without listening: the kernel then gives it to nobody else, while the engine,
+which also sets SO_REUSEADDR, can still listen on it.
+"""
+
+from __future__ import annotations
+
+import itertools
+import socket
+import time
+from pathlib import Path
+
+from ..cluster.description import ClusterError
+
+LISTENING = "0A"  # in /proc/net/tcp
+
+
+class Ports:
+    def __init__(self, address: str, count: int, allowed: tuple[int, int] | None) -> None:
+        self.numbers: list[int] = []
+        self._address = address
+        self._held: list[socket.socket] = []
+        self._beacon: socket.socket | None = None
+        candidates = iter(
+            range(allowed[0], allowed[1] + 1) if allowed else itertools.repeat(0, 999)
+        )
+        while len(self.numbers) < count:
+            port = next(candidates, None)
+            if port is None:
+                where = f"in {allowed[0]}-{allowed[1]}" if allowed else "at all"
+                raise ClusterError(f"needs {count} free ports, but has {len(self.numbers)} {where}")
+            self._try_to_hold(port)
+
+    def _try_to_hold(self, port: int) -> None:
+        holder, lock = socket.socket(), socket.socket(socket.AF_UNIX)
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            holder.bind((self._address, port))
+            port = holder.getsockname()[1]
+            lock.bind(f"\0gluondist-port-{port}")  # against another job with the same range
+        except OSError:
+            holder.close()
+            lock.close()
+        else:
+            self._held += [holder, lock]
+            self.numbers.append(port)
+
+    def open_beacon(self) -> None:
+        """Listen on the first port, so that other hosts can check that they reach us."""
+        self._beacon = socket.create_server((self._address, self.numbers[0]), backlog=4096)
+
+    def close_beacon(self) -> None:
+        if self._beacon:
+            self._beacon.close()
+
+
+def why_unreachable(address: str, port: int, seconds: float = 5) -> str | None:
+    started = time.monotonic()
+    try:
+        socket.create_connection((address, port), timeout=seconds).close()
+    except OSError as error:
+        return error.strerror or f"no answer in {time.monotonic() - started:.0f} s"
+    return None
+
+
+def listening_ports() -> set[int]:
+    rows = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()[1:]]
+    return {int(row[1].partition(":")[2], 16) for row in rows if row[3] == LISTENING}

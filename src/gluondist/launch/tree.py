@@ -1,0 +1,78 @@
+"""The tree of processes under an agent: measuring it, and ending all of it and nothing else."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import signal
+import time
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Callable, NoReturn
+
+PR_SET_CHILD_SUBREAPER = 36
+SECONDS_BEFORE_SIGKILL = 1.5
+
+
+@dataclass(frozen=True)
+class Living:
+    pid: int
+    cpu_seconds: float  # its finished children's included
+
+
+def descendants(root: int) -> list[Living]:
+    """Everything alive under `root`, except this process."""
+    children = defaultdict(list)
+    for stat in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError, IndexError):
+            fields = (stat / "stat").read_bytes().rpartition(b")")[2].split()
+            # A zombie with threads is a process whose main thread alone has ended.
+            if fields[0] != b"Z" or int(fields[17]) > 1:
+                seconds = sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
+                children[int(fields[1])].append(Living(int(stat.name), seconds))
+    found = list(children[root])
+    for process in found:
+        found += children.pop(process.pid, [])
+    return [process for process in found if process.pid != os.getpid()]
+
+
+def end_descendants(root: int) -> None:
+    """SIGTERM once, then SIGKILL until nothing is left."""
+    patience = time.monotonic() + SECONDS_BEFORE_SIGKILL
+    _signal(descendants(root), signal.SIGTERM)
+    # A process stuck inside the kernel dies when it comes out; that is no reason to hang here.
+    while (left := descendants(root)) and time.monotonic() < patience + 10:
+        if time.monotonic() > patience:
+            _signal(left, signal.SIGKILL)
+        time.sleep(0.01)
+
+
+def _signal(processes: list[Living], number: int) -> None:
+    for process in processes:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(process.pid, number)
+
+
+def run_with_keeper(work: Callable[[int], None], clean_up: Callable[[], None]) -> NoReturn:
+    """Run `work(keeper's pid)` in a child, while this process stays behind as its keeper.
+
+    Orphans are handed to the keeper, so even a daemon that a worker starts stays in the tree.
+    Whichever of the two is killed, the other ends the tree.
+    """
+    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # an ignored one would lose the exit codes
+    keeper, child = os.getpid(), os.fork()
+    if child == 0:
+        work(keeper)
+    else:
+        os.close(0)
+        os.close(1)  # the link must close when the child does
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, lambda received, _: os.kill(child, received))
+        while os.wait()[0] != child:
+            pass
+        end_descendants(keeper)
+    clean_up()
+    os._exit(0)
