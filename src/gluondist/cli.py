@@ -1,0 +1,97 @@
+"""The `gluondist` command. Each subcommand imports only what it needs."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from . import __version__
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="gluondist", description="Distributed training with MXNet's Gluon and kvstore."
+    )
+    parser.add_argument("--version", action="version", version=f"gluondist {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands.add_parser("launch", help="start a distributed job")
+    commands.add_parser("doctor", help="check this host, or those of a hosts file")
+
+    data = commands.add_parser("data", help="fetch or read a data set, and describe it")
+    data.add_argument("source", nargs="?", default="cifar10", help="cifar10, digits or a path")
+    data.add_argument("--picture-size", type=int, default=32, metavar="N")
+    data.set_defaults(run=describe_data)
+
+    plot = commands.add_parser("plot", help="draw runs' validation accuracy against time")
+    plot.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a training folder")
+    plot.add_argument("-o", "--output", type=Path, default=Path("comparison.png"), metavar="FILE")
+    plot.set_defaults(run=plot_runs)
+
+    examples = commands.add_parser("examples", help="write the example scripts to a folder")
+    examples.add_argument("folder", type=Path, metavar="DIR")
+    examples.set_defaults(run=write_examples)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    if argv and argv[0] in ("launch", "doctor"):
+        from .launch.main import doctor, launch
+
+        return (launch if argv[0] == "launch" else doctor)(argv[1:])
+    flags = build_parser().parse_args(argv)
+    try:
+        flags.run(flags)
+    except (OSError, ValueError) as error:
+        print(f"gluondist: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def describe_data(flags: argparse.Namespace) -> None:
+    from .data import DataError, load
+
+    try:
+        data = load(flags.source, flags.picture_size)
+    except DataError as error:
+        raise ValueError(error) from None
+    print(
+        f"{data.name}: {len(data.train):,} pictures to train on, "
+        f"{len(data.validation):,} to validate"
+    )
+    more = ", ..." if len(data.classes) > 20 else ""
+    print(f"{len(data.classes)} classes: {', '.join(data.classes[:20])}{more}")
+
+
+def plot_runs(flags: argparse.Namespace) -> None:
+    from .plots import compare_runs, read_history
+
+    compare_runs({str(run): read_history(run) for run in flags.runs}).savefig(flags.output)
+    print(f"wrote {flags.output}")
+
+
+def examples_folder() -> Path:
+    """Inside the package when it came from a wheel; beside it in a checkout."""
+    package = Path(__file__).parent
+    checkout = package.parents[1] / "examples" / "distributed_training"
+    return checkout if package.parent.name == "src" and checkout.is_dir() else package / "examples"
+
+
+def write_examples(flags: argparse.Namespace) -> None:
+    source = examples_folder()
+    files = {
+        flags.folder / path.relative_to(source): path.read_bytes()
+        for path in sorted(source.rglob("*"))
+        if path.is_file() and not {"__pycache__", "runs"} & set(path.relative_to(source).parts)
+    }
+    edited = [
+        str(path) for path, text in files.items() if path.exists() and path.read_bytes() != text
+    ]
+    if edited:
+        raise ValueError(f"nothing was written, as it would replace {', '.join(edited)}")
+    for path, text in files.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(text)
+        print(path)

@@ -1,0 +1,96 @@
+"""Shares a data set out among the workers. Both samplers suit `DataLoader(batch_sampler=...)`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+
+def _check_rank(rank: int, size: int) -> None:
+    if not 0 <= rank < size:
+        raise ValueError(f"rank {rank} is not one of {size} workers")
+
+
+class ShardSampler:
+    """Yields this worker's part of each global batch, one epoch each time it is iterated.
+
+    Every worker shuffles all the indices in the same way and cuts them into the same global
+    batches, so the batches do not depend on the number of workers. The parts of a batch are
+    disjoint and differ in size by one at most, and all workers take the same number of steps.
+
+    The examples left over after the last whole batch sit out that epoch. The next shuffle leaves
+    out others. A data set smaller than `batch_size` is one batch.
+
+    Args:
+        length: how many examples there are.
+        batch_size: the global batch: the examples of one step, on all workers together.
+        rank: this worker's rank.
+        size: the number of workers.
+        seed: decides the shuffles. It must be the same on all workers.
+    """
+
+    def __init__(
+        self, length: int, batch_size: int, rank: int = 0, size: int = 1, seed: int = 0
+    ) -> None:
+        _check_rank(rank, size)
+        self.length, self.rank, self.size, self.seed = length, rank, size, seed
+        self.batch_size = min(batch_size, length)
+        if self.batch_size < size:
+            raise ValueError(
+                f"a global batch of {self.batch_size} cannot be shared among {size} workers "
+                f"(batch size {batch_size}, {length} examples)"
+            )
+        self.steps_per_epoch = length // self.batch_size
+        self._next_step = 0
+        self._shuffle = (-1, np.empty(0, np.int64))
+
+    def batch(self, step: int) -> list[int]:
+        """This worker's indices at `step`, counted from 0 over all epochs."""
+        epoch, position = divmod(step, self.steps_per_epoch)
+        if self._shuffle[0] != epoch:
+            # RandomState's streams are frozen, so hosts with other NumPy versions agree.
+            self._shuffle = (
+                epoch,
+                np.random.RandomState([self.seed, epoch]).permutation(self.length),
+            )
+        whole = self._shuffle[1][position * self.batch_size :][: self.batch_size]
+        return list(np.array_split(whole, self.size)[self.rank].tolist())
+
+    def seek(self, step: int) -> None:
+        """Make the next iteration start at `step`, and run to the end of that epoch."""
+        self._next_step = step
+
+    def __iter__(self) -> Iterator[list[int]]:
+        first = self._next_step
+        self._next_step = (first // self.steps_per_epoch + 1) * self.steps_per_epoch
+        return map(self.batch, range(first, self._next_step))
+
+    def __len__(self) -> int:
+        return self.steps_per_epoch
+
+
+class ValidationSampler:
+    """Yields this worker's examples in order, so that the workers count each exactly once.
+
+    Workers may get different numbers of batches, or none. So add up the results once, after the
+    loop, with `Job.sum`.
+
+    Args:
+        length: how many examples there are.
+        batch_size: the most that this worker takes at once.
+        rank: this worker's rank.
+        size: the number of workers.
+    """
+
+    def __init__(self, length: int, batch_size: int, rank: int = 0, size: int = 1) -> None:
+        _check_rank(rank, size)
+        self._share = range(length * rank // size, length * (rank + 1) // size)
+        self._batch_size = batch_size
+
+    def __iter__(self) -> Iterator[list[int]]:
+        for start in range(0, len(self._share), self._batch_size):
+            yield list(self._share[start : start + self._batch_size])
+
+    def __len__(self) -> int:
+        return -(-len(self._share) // self._batch_size)

@@ -1,0 +1,55 @@
+"""Exports a trained network for plain MXNet."""
+
+from __future__ import annotations
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from mxnet import gluon, nd
+
+from ..data import Dataset
+from .errors import TrainingError
+from .folder import writing
+from .recipes import Recipe
+
+
+class MirrorAverage(gluon.HybridBlock):
+    """The mean of a network's scores for a picture and for its mirror image."""
+
+    def __init__(self, net: gluon.HybridBlock) -> None:
+        super().__init__()
+        self.net = net
+
+    def hybrid_forward(self, F: Any, pictures: Any) -> Any:
+        return (self.net(pictures) + self.net(F.reverse(pictures, axis=3))) / 2
+
+
+def export_model(folder: Path, net: gluon.HybridBlock, data: Dataset, recipe: Recipe) -> None:
+    """The model as it was validated, with what a caller must know to feed it and read it."""
+    model = MirrorAverage(net) if recipe.mirrored_validation else net
+    model.hybridize()
+    device = next(iter(net.collect_params().values())).list_ctx()[0]
+    model(nd.zeros((1, 3, data.size, data.size), device)).wait_to_read()
+    description = {
+        "format_version": 1,
+        "dataset": data.name,
+        "classes": data.classes,
+        "input": "data",
+        "shape": [3, data.size, data.size],
+        "preprocessing": "scale the shorter side, crop the centre, then (RGB - mean) / std",
+        "mean": recipe.scaling.mean,
+        "std": recipe.scaling.std,
+    }
+    # MXNet does not notice a full disk, so it writes elsewhere and we do the copying.
+    with tempfile.TemporaryDirectory() as scratch:
+        model.export(f"{scratch}/model")
+        try:
+            nd.load(f"{scratch}/model-0000.params")
+        except RuntimeError:
+            raise TrainingError(f"cannot export the model: is {scratch} on a full disk?") from None
+        Path(scratch, "model.json").write_text(json.dumps(description, indent=2) + "\n")
+        for file in Path(scratch).iterdir():
+            with writing(folder / file.name) as path:
+                path.write_bytes(file.read_bytes())

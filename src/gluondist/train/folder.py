@@ -1,0 +1,69 @@
+"""A training folder: one job at a time, whole files only, and nothing deleted to make room."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import itertools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+from .errors import TrainingError
+
+RUN_FILES = ("checkpoint-*", "metrics.jsonl", "summary.json", "accuracy.png", "tensorboard")
+MODEL_FILES = ("model-symbol.json", "model-0000.params", "model.json")
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[Path]:
+    """Yields a temporary path, which takes the place of `path` once it is safely on disk."""
+    unfinished = path.with_name(f".unfinished-{path.name}")
+    try:
+        yield unfinished
+        with unfinished.open("rb") as file:
+            os.fsync(file.fileno())
+        unfinished.replace(path)
+    except OSError as error:
+        raise TrainingError(
+            f"cannot write {path}: {error.strerror or error}. What was saved before is whole; "
+            "make room and run the same command again."
+        ) from None
+    finally:
+        with contextlib.suppress(OSError):
+            unfinished.unlink()
+
+
+def lock(folder: Path) -> IO[str]:
+    """Claim the folder for as long as the returned file is open. The kernel frees it at exit."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        file = (folder / ".lock").open("a+")
+    except OSError as error:
+        raise TrainingError(f"cannot use the folder {folder}: {error.strerror}") from None
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        file.close()
+        raise TrainingError(f"another job is training in {folder}; choose another folder") from None
+    except OSError:
+        pass  # some cluster file systems have no locks
+    for leftover in folder.glob(".unfinished-*"):
+        leftover.unlink()
+    return file
+
+
+def move_run_aside(folder: Path) -> Path | None:
+    """Move a run's files to the next free previous-N, once a job: a restart must resume."""
+    job, marker = os.environ.get("GLUONDIST_JOB"), folder / ".started-by"
+    if job and marker.exists() and marker.read_text() == job:
+        return None
+    files = [path for pattern in RUN_FILES + MODEL_FILES for path in folder.glob(pattern)]
+    aside = next(p for n in itertools.count(1) if not (p := folder / f"previous-{n}").exists())
+    for path in files:
+        aside.mkdir(exist_ok=True)
+        path.rename(aside / path.name)
+    with writing(marker) as path:
+        path.write_text(job or "")
+    return aside if files else None

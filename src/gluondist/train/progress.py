@@ -1,0 +1,41 @@
+"""Shows how far training is: a bar on a terminal, and a plain line now and then elsewhere."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from typing import Any
+
+SECONDS_BETWEEN_LINES = 10
+
+
+class Progress:
+    def __init__(self, first_step: int, steps: int) -> None:
+        self.steps = steps
+        self._last_line = time.monotonic()
+        self._bar: Any = None
+        # Under the launcher our output is a pipe; it says when its own is a terminal.
+        columns = int(os.environ.get("GLUONDIST_COLUMNS", 0))
+        if columns or sys.stderr.isatty():
+            from tqdm import tqdm
+
+            width = min(columns - 1, 100) if columns else None
+            self._bar = tqdm(total=steps, initial=first_step, unit="step", ncols=width, leave=False)
+
+    def update(self, step: int, loss: float) -> None:
+        if self._bar is not None:
+            self._bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
+            self._bar.update(step - self._bar.n)
+        elif time.monotonic() - self._last_line > SECONDS_BETWEEN_LINES:
+            self.print(f"step {step}/{self.steps}  loss {loss:.3f}")
+
+    def print(self, line: str) -> None:
+        if self._bar is not None:
+            self._bar.clear()
+        print(line, flush=True)
+        self._last_line = time.monotonic()
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
