@@ -1,0 +1,39 @@
+"""Fixtures for all the tests."""
+
+import os
+
+import gluondist  # noqa: F401 (before any test imports MXNet)
+import pytest
+from testcluster import Cluster, Unavailable
+
+from support import jobs
+
+os.environ["GLUONDIST_OFFLINE"] = "1"
+
+
+@pytest.fixture
+def launch(tmp_path):
+    """`launch(flags..., command...)` starts tools/launch.py in `tmp_path` and returns the Job.
+
+    The test fails if any process of its jobs is still alive at its end.
+    """
+    started = []
+
+    def start(*arguments, **options):
+        options.setdefault("cwd", tmp_path)
+        started.append(jobs.Job(*arguments, **options))
+        return started[-1]
+
+    yield start
+    leftovers = [process for job in started for process in job.clean_up()]
+    assert not leftovers, "processes outlived their job"
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """Two real ssh hosts."""
+    try:
+        with Cluster(2) as running:
+            yield running
+    except Unavailable as reason:
+        jobs.skip_unless_ci(str(reason))
