@@ -57,7 +57,7 @@ class Labels:
 
 
 def is_number(text: str) -> bool:
-    return _NUMBER.fullmatch(text) is not None
+    return _NUMBER.fullmatch(unicodedata.normalize("NFKC", text)) is not None
 
 
 def class_name(label: str, where: str) -> str:

@@ -11,10 +11,9 @@ import sys
 import tempfile
 from pathlib import Path
 
+import gluondist  # noqa: F401  (lets MXNet import on Python 3.12)
 import numpy as np
 from PIL import Image
-
-import gluondist  # noqa: F401  (lets MXNet import on Python 3.12)
 
 # In a process of its own, so that making the data does not count.
 READ = """

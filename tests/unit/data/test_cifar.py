@@ -5,7 +5,6 @@ import struct
 
 import numpy as np
 import pytest
-
 from gluondist.data import DataError, cifar, load
 
 

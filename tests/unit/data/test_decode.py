@@ -2,9 +2,8 @@
 
 import numpy as np
 import pytest
-from PIL import Image
-
 from gluondist.data import DataError, read_picture
+from PIL import Image
 
 ORANGE = [250, 120, 10]
 

@@ -13,7 +13,6 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
-
 from gluondist.data import DataError, cache_folder, download, fetch_cifar10, load
 from gluondist.data import cache as cache_module
 

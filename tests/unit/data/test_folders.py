@@ -5,7 +5,6 @@ import shutil
 
 import numpy as np
 import pytest
-
 from gluondist.data import DataError, load
 
 

@@ -4,7 +4,6 @@ import re
 import tracemalloc
 
 import pytest
-
 from gluondist.data import DataError, load
 
 NAMES = ["in/a.png", "in/b c.PNG", "in/é.png", "in/d.png"]

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-
 from gluondist.data import DataError, load
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # MXNet's own
