@@ -87,20 +87,23 @@ class Cluster:
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def command(
-        self, argv: Sequence[object], host: str | None = None, cwd: Path | None = None
+        self,
+        argv: Sequence[object],
+        host: str | None = None,
+        cwd: Path | None = None,
+        as_admin: bool = False,
     ) -> list[str]:
         """`argv`, to be run on `host` without ssh, or on the login node (10.77.0.254)."""
         enter = [*self._enter(host), "env", f"--chdir={cwd or Path.cwd()}"]
-        return [*enter, f"CLUSTER_HOSTS={self.hostfile}", *self._as_user(), *map(str, argv)]
+        who = [f"PATH={PATH}"] if as_admin else self._as_user()  # an admin may change the network
+        return [*enter, f"CLUSTER_HOSTS={self.hostfile}", *who, *map(str, argv)]
 
     def set_link(self, host: str, up: bool) -> None:
         """Pull a host's cables, or put them back. Nobody is told."""
-        ip = shutil.which("ip", path=PATH) or "ip"
         for network in (77, 78):
             state = ["master", f"net{network}"] if up else ["nomaster"]
-            subprocess.run(
-                [*self._enter(None), ip, "link", "set", f"{host}-{network}", *state], check=True
-            )
+            change = ["ip", "link", "set", f"{host}-{network}", *state]
+            subprocess.run(self.command(change, as_admin=True), check=True)
 
     def _enter(self, host: str | None) -> list[str]:
         outer = Path(f"/proc/{self._init.pid}/ns")

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -125,3 +126,8 @@ class Job:
                 os.kill(pid, signal.SIGKILL)
         self.process.wait()
         return list(left.items())
+
+
+def needs_mpi(kvstore="mpi"):
+    if kvstore == "mpi" and not shutil.which("mpirun"):
+        skip_unless_ci("needs Open MPI: install openmpi-bin")

@@ -11,6 +11,9 @@ from .description import ClusterError, Host
 
 # Neither part may start with a dash, which ssh would read as an option.
 LOGIN = re.compile(r"(?:(?P<user>\w[\w.@$-]*)@)?(?P<name>\w[\w.-]*)(?::(?P<port>[0-9]+))?")
+GRID_ENGINE = re.compile(
+    r"\d+( \S+@\S+( \S+)?| \S+\.q( \S+)?| \S+ (UNDEFINED|<NULL>))?"
+)  # slots, queue, processors
 FORMS = "[user@]host[:ssh_port] [slots=N] [max_slots=M]"
 
 
@@ -53,8 +56,8 @@ def _parse_line(line: str) -> Host:
         hint = " (the engine speaks IPv4 only)" if first.count(":") > 1 else ""
         raise ValueError(f"{first!r} is not a host name{hint}")
     port = _whole_number("the ssh port", login["port"], most=65535) if login["port"] else None
-    if fields and fields[0].isdigit():  # Grid Engine: host, slots, queue, processors
-        fields = [f"slots={fields[0]}", *(field for field in fields[1:] if "=" in field)]
+    if GRID_ENGINE.fullmatch(" ".join(fields)):
+        fields = [f"slots={fields[0]}"]
     counts = {}
     for field in fields:
         key, _, value = field.partition("=")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import codecs
 import re
 
-LONGEST_LINE = 1 << 20
+LONGEST_LINE = 1 << 16  # characters; a longer one is cut, or it could fill memory
 
 
 class LineSplitter:

@@ -1,0 +1,146 @@
+"""Checkpoints in one process. Real jobs resume in tests/distributed/test_training.py."""
+
+import io
+import pickle
+import resource
+import shutil
+import zipfile
+from pathlib import Path
+
+import gluondist
+import mxnet as mx
+import numpy as np
+import pytest
+from gluondist import Checkpoints, TrainingError
+from gluondist.train import archive
+from gluondist.train.replicas import weights_sha256
+from mxnet import autograd, gluon, nd
+
+OPTIMIZERS = sorted(set(mx.optimizer.Optimizer.opt_registry) - {"test", "ccsgd", "groupadagrad"})
+
+
+class Run:
+    def __init__(self, folder, optimizer="adam", units=3, plain=False, **options):
+        self.net = gluon.nn.Sequential()
+        self.net.add(gluon.nn.Dense(units), gluon.nn.BatchNorm())
+        self.net.initialize(mx.init.Constant(0.5))
+        kind = gluon.Trainer if plain else gluondist.Trainer
+        self.trainer = kind(self.net.collect_params(), optimizer)
+        self.checkpoints = Checkpoints(folder, self.net, self.trainer, **options)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.checkpoints.close()
+
+    def train_to(self, last):
+        for step in range(self.checkpoints.restore(), last):
+            with autograd.record():
+                loss = (self.net(nd.array([[1, step], [2, 3], [0, 1]])) - 1) ** 4
+            loss.backward()
+            self.trainer.step(3)
+            self.checkpoints.save(step + 1)
+        self.checkpoints.close()
+        return weights_sha256(self.net.collect_params().values())
+
+
+def names(folder):
+    return sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "plain"), [(name, False) for name in OPTIMIZERS] + [("adam", True)]
+)
+def test_every_optimizer_resumes_exactly(tmp_path, optimizer, plain):
+    Run(tmp_path / "a", optimizer, plain=plain).train_to(2)
+    assert Run(tmp_path / "a", optimizer, plain=plain).train_to(4) == Run(
+        tmp_path / "b", optimizer, plain=plain
+    ).train_to(4)
+    assert names(tmp_path / "a") == ["checkpoint-00000003.npz", "checkpoint-00000004.npz"]
+
+
+def test_a_format_1_checkpoint_opens(tmp_path):
+    shutil.copy(
+        Path(__file__).with_name("checkpoint-format-1.npz"), tmp_path / "checkpoint-00000002.npz"
+    )
+    resumed, unbroken = Run(tmp_path), Run(tmp_path / "b")
+    assert resumed.checkpoints.restore() == 2 and resumed.checkpoints.notes == {"best": 0.5}
+    resumed.train_to(4), unbroken.train_to(4)
+    assert np.allclose(resumed.net[1].beta.data().asnumpy(), unbroken.net[1].beta.data().asnumpy())
+
+
+@pytest.mark.parametrize("damage", ["cut", "flipped", "empty"])
+def test_a_damaged_checkpoint_falls_back_with_a_warning(tmp_path, capsys, damage):
+    unbroken = Run(tmp_path).train_to(3)
+    newest = tmp_path / "checkpoint-00000003.npz"
+    data = bytearray(newest.read_bytes())
+    data[200] ^= 1
+    newest.write_bytes({"cut": data[:-40], "flipped": data, "empty": b""}[damage])
+    assert Run(tmp_path).train_to(3) == unbroken
+    assert "checkpoint-00000003.npz is damaged" in capsys.readouterr().err
+    assert "checkpoint-00000003.damaged" in names(tmp_path)
+
+
+def test_a_pickle_is_never_loaded(tmp_path):
+    class LeavesATrace:
+        def __reduce__(self):
+            return Path.touch, (tmp_path / "ran",)
+
+    array = io.BytesIO()
+    np.save(array, np.array([LeavesATrace()]))
+    with zipfile.ZipFile(tmp_path / "checkpoint-00000001.npz", "w") as file:
+        file.writestr("state.json", '{"weights": {"$array": "0.npy"}}')
+        file.writestr("0.npy", array.getvalue())
+    (tmp_path / "checkpoint-00000002.npz").write_bytes(pickle.dumps(LeavesATrace()))
+    with Run(tmp_path) as run, pytest.raises(TrainingError, match="every checkpoint"):
+        run.checkpoints.restore()
+    assert names(tmp_path) == ["checkpoint-00000001.npz", "checkpoint-00000002.npz"]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"units": 4}, r"different model: 0.bias is \(3,\) there and \(4,\) here"),
+        ({"optimizer": "sgd"}, "its optimizer is Adam, not SGD"),
+        ({"settings": {"data": "cats"}}, "trained with data None, not 'cats'"),
+    ],
+)
+def test_something_else_is_not_resumed(tmp_path, change, message):
+    Run(tmp_path).train_to(1)
+    with pytest.raises(TrainingError, match=message):
+        Run(tmp_path, **change).train_to(2)
+    assert names(tmp_path) == ["checkpoint-00000001.npz"]
+
+
+def test_a_newer_format_is_not_taken_for_damage(tmp_path):
+    (tmp_path / "checkpoint-00000001.npz").write_bytes(archive.pack({"format_version": 2}))
+    with pytest.raises(TrainingError, match="newer gluondist"):
+        Run(tmp_path).train_to(2)
+
+
+def test_one_job_a_folder(tmp_path):
+    with Run(tmp_path), pytest.raises(TrainingError, match="another job is training"):
+        Run(tmp_path, start_new=True)
+
+
+def test_starting_anew_deletes_nothing_and_happens_once_a_job(tmp_path, monkeypatch):
+    Run(tmp_path).train_to(1)
+    (tmp_path / "notes.txt").touch()
+    monkeypatch.setenv("GLUONDIST_JOB", "the same across restarts")
+    Run(tmp_path, start_new=True).train_to(2)
+    assert Run(tmp_path, start_new=True).checkpoints.restore() == 2
+    assert names(tmp_path / "previous-1") == ["checkpoint-00000001.npz"]
+    assert names(tmp_path)[-2:] == ["notes.txt", "previous-1"]
+
+
+def test_a_write_that_fails_keeps_what_was_saved(tmp_path):
+    saved = Run(tmp_path).train_to(2)
+    before, limits = sorted(tmp_path.iterdir()), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))  # as a full disk, without root
+    try:
+        with Run(tmp_path) as run, pytest.raises(TrainingError, match=r"cannot write .*00003\.npz"):
+            run.train_to(3)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert sorted(tmp_path.iterdir()) == before and Run(tmp_path).train_to(2) == saved

@@ -1,0 +1,95 @@
+import gluondist
+import mxnet as mx
+import numpy as np
+import pytest
+from gluondist import TrainingError
+from gluondist.train.devices import choose_devices
+from gluondist.train.models import SmoothedCrossEntropy, build_model
+from gluondist.train.muon import NEWTON_SCHULZ
+from gluondist.train.recipes import RECIPES, choose_recipe
+from mxnet import gluon, nd
+
+SAMPLE = np.random.RandomState(0).normal(size=(4, 3, 32, 32)).astype(np.float32)
+
+
+@pytest.mark.parametrize("name", [r.model for r in RECIPES.values()] + ["mobilenet0.25"])
+def test_models_have_the_right_class_count(name):
+    assert build_model(name, 7, SAMPLE, [mx.cpu()])(nd.array(SAMPLE)).shape == (4, 7)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("resnet18", "resnet18_v1"),
+        ("cifar_resnet2", "cifar_resnet20_v1"),
+        ("alexnet", "--picture-size"),
+    ],
+)
+def test_a_model_that_cannot_work_says_why(name, message):
+    with pytest.raises(TrainingError, match=message):
+        build_model(name, 10, SAMPLE, [mx.cpu()])
+
+
+def test_smoothed_loss_is_gluons_on_a_smoothed_target():
+    scores, labels = nd.array(SAMPLE[0, 0, :3, :4]), nd.array([0, 3, 1])
+    target = 0.8 * nd.one_hot(labels, 4) + 0.05
+    expected = gluon.loss.SoftmaxCrossEntropyLoss(sparse_label=False)(scores, target)
+    assert np.allclose(SmoothedCrossEntropy(0.2)(scores, labels).asnumpy(), expected.asnumpy())
+
+
+@pytest.mark.parametrize("shape", [(4, 2, 3, 3), (8, 2, 1, 1)])
+def test_muon_agrees_with_a_plain_version(shape):
+    random = np.random.RandomState(0)
+    plain, velocity = random.normal(size=shape), 0
+    optimizer, weight = mx.optimizer.create("muon", learning_rate=0.1), nd.array(plain)
+    state, (a, b, c) = optimizer.create_state(0, weight), NEWTON_SCHULZ
+    for gradient in random.normal(size=(3, *shape)):
+        optimizer.update(0, weight, nd.array(gradient), state)
+        velocity = 0.6 * velocity + gradient
+        left, values, right = np.linalg.svd(
+            (gradient + 0.6 * velocity).reshape(shape[0], -1), False
+        )
+        values /= np.linalg.norm(values)
+        for _ in range(3):
+            values = a * values + b * values**3 + c * values**5
+        plain = plain * shape[0] ** 0.5 / np.linalg.norm(plain) - 0.1 * (
+            left * values @ right
+        ).reshape(shape)
+    assert np.allclose(weight.asnumpy(), plain, atol=1e-5)
+
+
+def test_resnet20s_schedule():
+    schedule = RECIPES["resnet20"].make_optimizer(200).lr_scheduler
+    rates = [schedule(update) for update in (1, 100, 101, 150, 151, 200)]
+    assert rates == pytest.approx([0.1, 0.1, 0.01, 0.01, 0.001, 0.001])
+
+
+def test_overrides():
+    recipe = choose_recipe("resnet20", optimizer="Adam", epochs=0.5, lr=None)
+    assert (recipe.lr, recipe.settings, recipe.steps(10)) == (0.001, {}, 5)
+    assert choose_recipe("quick").steps(7) == 63, "a small data set gets whole extra epochs"
+    with pytest.raises(TrainingError, match=r"unknown optimizer 'adamm'.* adam,"):
+        choose_recipe("quick", optimizer="adamm")
+
+
+@pytest.mark.parametrize("text", ["gpu:99", "tpu", "cpu:0,0", "cpu:"])
+def test_impossible_devices(text):
+    with pytest.raises(TrainingError, match=text):
+        choose_devices(text)
+
+
+@pytest.mark.parametrize(
+    ("kvstore", "optimizer", "options", "message"),
+    [
+        ("dist_async", "sgd", {"compression": "2bit"}, "cannot use compression"),
+        ("dist_async", "sgd", {"max_grad_norm": 1}, "no global gradient"),
+        ("dist_sync", "sgd", {"compression": "zip"}, "unknown compression"),
+        ("dist_sync", "sgld", {}, "different noise"),
+        ("dist_sync", "nadam", {}, "once a device"),
+    ],
+)
+def test_what_cannot_work_is_refused(kvstore, optimizer, options, message):
+    job, net = gluondist.join(kvstore, "cpu:0,1"), gluon.nn.Dense(1)
+    net.initialize(ctx=job.devices)
+    with pytest.raises(TrainingError, match=message):
+        gluondist.Trainer(net.collect_params(), optimizer, job=job, **options)

@@ -1,0 +1,93 @@
+"""The shape of the package, and how MXNet is imported."""
+
+import ast
+import subprocess
+import sys
+
+from pathlib import Path
+
+import numpy
+import pytest
+from gluondist import cli
+from gluondist.node import compat
+
+from support.jobs import ROOT
+
+PACKAGE = ROOT / "src" / "gluondist"
+MAY_IMPORT = {
+    "cluster": set(),
+    "launch": {"cluster", "node"},
+    "node": set(),
+    "data": set(),
+    "train": {"data", "plots"},
+}
+
+
+def imports(path):
+    """(is ours, top name) for each import, wherever it stands."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from ((False, alias.name.split(".")[0]) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.level != 1:
+            yield node.level == 2, (node.module or "").split(".")[0]
+
+
+@pytest.mark.parametrize("part", MAY_IMPORT)
+def test_imports_run_one_way(part):
+    found = {entry for path in (PACKAGE / part).rglob("*.py") for entry in imports(path)}
+    assert {name for is_ours, name in found if is_ours} <= MAY_IMPORT[part]
+    outside = {name for is_ours, name in found if not is_ours} - sys.stdlib_module_names
+    assert "gluondist" not in outside
+    if part in ("cluster", "launch"):
+        assert not outside
+    if part == "data":
+        assert "mxnet" not in outside
+
+
+def run_python(*arguments):
+    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, timeout=60)
+
+
+def test_the_launcher_loads_neither_mxnet_nor_numpy():
+    code = "import sys, gluondist.launch.main; print({'mxnet', 'numpy'} & set(sys.modules))"
+    assert run_python("-c", code).stdout == "set()\n"
+
+
+def test_mxnet_imports():
+    first = "import gluondist; " * (sys.version_info >= (3, 12))
+    assert run_python("-c", first + "import mxnet; print(mxnet.__version__)").stdout == "1.9.1\n"
+
+
+def test_a_missing_mxnet_says_what_to_install():
+    code = (
+        f"import sys; sys.path.insert(0, {str(ROOT / 'src')!r}); import gluondist, importlib.util; "
+        "print(importlib.util.find_spec('mxnet')); import mxnet"
+    )
+    run = run_python("-S", "-c", code)
+    assert run.stdout == "None\n" and "make setup" in run.stderr.splitlines()[-1]
+
+
+def test_a_missing_system_library_says_what_to_install(tmp_path):
+    # A real library, edited to need one that no system has.
+    package = tmp_path / "mxnet"
+    package.mkdir()
+    library = Path(numpy.random.mtrand.__file__).read_bytes()
+    (package / "libmxnet.so").write_bytes(library.replace(b"libc.so.6\0", b"libq.so.6\0"))
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(ImportError) as error:
+        patch.setitem(compat.SYSTEM_PACKAGES, "libq.so.6", "libq6")
+        compat.load_engine(package)
+    assert "apt-get install libgomp1 libquadmath0" in str(error.value)
+
+
+def test_an_unsupported_platform_is_named(monkeypatch):
+    monkeypatch.setattr(sys, "platform", "darwin")
+    assert "only for Linux on x86-64, and this is darwin" in compat.why_missing()
+
+
+def test_examples_are_written_and_edits_are_kept(tmp_path, capsys):
+    assert cli.main(["examples", str(tmp_path)]) == 0
+    (tmp_path / "cifar10_dist.py").write_text("mine")
+    assert cli.main(["examples", str(tmp_path)]) == 1
+    assert "would replace" in capsys.readouterr().err
+    assert (tmp_path / "cifar10_dist.py").read_text() == "mine"
+    assert (tmp_path / "linear_regression.py").exists()

@@ -1,0 +1,73 @@
+import pytest
+from gluondist.cluster.description import ClusterError, Host
+from gluondist.launch.lines import LineSplitter
+from gluondist.launch.plan import make_plan, share_out
+from gluondist.launch.survey import Facts, read_gpus
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+
+def counts(hosts, workers=None, servers=None):
+    return [(share.workers, share.servers) for share in share_out(hosts, workers, servers)]
+
+
+def test_dealing():
+    a, b = Host("a", slots=3), Host("b")
+    assert counts([a, b]) == [(3, 1), (1, 1)]
+    assert counts([a, b], 2, 3) == [(1, 2), (1, 1)]
+    assert counts([a, b], 1) == [(1, 1), (0, 0)]
+    assert counts([a, b], 8, 0) == [(6, 0), (2, 0)]
+    assert counts([Host("a", max_slots=1), b], 4) == [(1, 1), (3, 1)]
+    with pytest.raises(ClusterError, match="max_slots add up to 1"):
+        counts([Host("a", max_slots=1)], 2)
+
+
+def plan_for(addresses, workers, gpus=(), cores=8):
+    shares = share_out([Host(address) for address in addresses], workers, None)
+    facts = [Facts(a, a, list(range(cores)), cores, list(gpus)) for a in addresses]
+    return make_plan(shares, facts, [range(5000, 5000 + len(share.roles)) for share in shares])
+
+
+def test_ranks_follow_the_schedulers_order_and_the_first_host_leads():
+    workers = [p for p in plan_for(["10.0.0.2", "10.0.0.10", "10.0.0.9"], 3) if p.role == "worker"]
+    assert [p.host for p in workers] == ["10.0.0.9", "10.0.0.2", "10.0.0.10"]  # as text
+    assert {p.env["GLUONDIST_LEADER"] for p in workers} == {"1"}
+
+
+@pytest.mark.parametrize(
+    ("workers", "gpus", "expected", "threads"),
+    [
+        (2, "0123", ["0,1", "2,3"], "4"),
+        (2, "012", ["0", "1,2"], "4"),
+        (3, "45", ["4", "5", "4"], "2"),
+    ],
+)
+def test_devices_are_divided(workers, gpus, expected, threads):
+    scheduler, server, *rest = plan_for(["10.0.0.1"], workers, gpus)
+    assert [p.env["CUDA_VISIBLE_DEVICES"] for p in (scheduler, server, *rest)] == [
+        "",
+        "",
+        *expected,
+    ]
+    assert {p.env["OMP_NUM_THREADS"] for p in rest} == {threads}
+    assert {p.address for p in rest} == {"127.0.0.1"}
+
+
+def test_gpus_respect_the_inherited_list_and_new_ones_warn():
+    listing = "0, 8.6, NVIDIA A10\n1, 9.0, NVIDIA H100\n"
+    assert read_gpus(listing, "0") == (["0"], [])
+    assert read_gpus(listing, "") == read_gpus(listing, "-1") == ([], [])
+    gpus, (warning,) = read_gpus(listing, None)
+    assert gpus == ["0", "1"] and "H100" in warning
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(st.lists(st.sampled_from([b"a", b"\n", b"\r", "é".encode(), b"\xff"])), st.integers(1, 5))
+def test_lines_do_not_depend_on_how_output_is_cut(pieces, size):
+    def split(chunks):
+        splitter = LineSplitter()
+        return [line for chunk in [*filter(None, chunks), b""] for line in splitter.feed(chunk)]
+
+    data = b"".join(pieces)
+    assert split([data[i : i + size] for i in range(0, len(data), size)]) == split([data])
+    assert "".join(split([data])).count("é") == pieces.count("é".encode())
