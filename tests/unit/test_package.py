@@ -58,6 +58,14 @@ def test_mxnet_imports():
     assert run_python("-c", first + "import mxnet; print(mxnet.__version__)").stdout == "1.9.1\n"
 
 
+def test_large_extras_load_only_when_mxnet_uses_them():
+    code = (
+        "import sys, gluondist, mxnet; print({'sklearn', 'scipy.stats'} & set(sys.modules)); "
+        "import sklearn.base; print(mxnet.test_utils.ss.norm.cdf(0))"
+    )
+    assert run_python("-c", code).stdout == "set()\n0.5\n"
+
+
 def test_a_missing_mxnet_says_what_to_install():
     code = (
         f"import sys; sys.path.insert(0, {str(ROOT / 'src')!r}); import gluondist, importlib.util; "

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import sys
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Callable
+from typing import Any, Callable, ContextManager
 
 SYSTEM_PACKAGES = {"libgomp.so.1": "libgomp1", "libquadmath.so.0": "libquadmath0"}
 
@@ -77,6 +78,14 @@ def _restore_numpy_aliases() -> None:
         vars(numpy).setdefault(builtin.__name__, builtin)
 
 
+def _extras_deferred() -> ContextManager[None]:
+    if not __package__:  # run as a lone file, to check a host
+        return contextlib.nullcontext()
+    from .extras import deferred
+
+    return deferred()
+
+
 class MXNetFinder:
     """Steps in around `import mxnet`. The launcher's hook adds its own steps to both lists."""
 
@@ -102,7 +111,8 @@ class MXNetFinder:
             if (package / "libmxnet.so").exists():  # a source build keeps it elsewhere
                 load_engine(package)
             _restore_numpy_aliases()
-            run_package(module)
+            with _extras_deferred():
+                run_package(module)
             for late_step in self.after:
                 late_step(module)
 
