@@ -50,6 +50,7 @@ class Agent:
         self.inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self.children: dict[str, Child] = {}
         self.credits = threading.Semaphore(UNPRINTED_MESSAGES)
+        self.is_stopping = False
         self.cpu_seconds = 0.0
         self.last_tick = time.monotonic()
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
@@ -71,7 +72,8 @@ class Agent:
             self.stop()
 
     def stop(self) -> None:
-        tree.end_descendants(self.keeper if os.getppid() == self.keeper else os.getpid())
+        self.is_stopping = True
+        tree.end_descendants()
         # All that is left to say is in the pipes, so it is bounded.
         for _ in range(64 * len(self.children)):
             self.credits.release()
@@ -80,6 +82,10 @@ class Agent:
             for pump in child.pumps:
                 pump.join(max(0, deadline - time.monotonic()))
         self.link.close(wait=0 if self.link.is_silent else 10)
+
+    def report(self, message: Message) -> None:
+        if not (self.is_stopping and message["type"] == "exited"):  # we ended it: no failure
+            self.link.send(message)
 
     def on_survey(self, message: Message) -> None:
         self.setup = setup = Setup(**message["setup"])
@@ -133,7 +139,7 @@ class Agent:
             name, role = process["name"], process["role"]
             env = {**self.env, **process["env"], **self.setup.env[role], "GLUONDIST_PROCESS": name}
             env = environment.with_thread_limits(env)
-            child = Child(name, process["port"], self.link.send, self.credits, secret)
+            child = Child(name, process["port"], self.report, self.credits, secret)
             self.children[name] = child
             argv = self.command.worker if role == "worker" else self.command.server
             child.start(argv, environment.with_hook(env, channel, secret))
@@ -162,7 +168,8 @@ class Agent:
     def tick(self) -> None:
         """Progress is any call to the store, any output, or any real use of the CPU."""
         now, children = time.monotonic(), self.children.values()
-        cpu_seconds = sum(process.cpu_seconds for process in tree.descendants(self.keeper))
+        cpu_seconds = sum(process.cpu_seconds for process in tree.descendants())
+        tree.reap_orphans({child.pid for child in children})
         is_busy = abs(cpu_seconds - self.cpu_seconds) > BUSY * (now - self.last_tick)
         if is_busy or any(child.last_active > self.last_tick for child in children):
             self.link.send({"type": "progress"})

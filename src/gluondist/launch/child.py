@@ -33,6 +33,7 @@ class Child:
         secret: str,
     ) -> None:
         self.name, self.port = name, port
+        self.pid = 0
         self.has_joined = False
         self.has_exited = False
         self.last_active = 0.0
@@ -59,6 +60,7 @@ class Child:
             self._tails[STDERR].append(f"cannot run {argv[0]}: {error.strerror}")
             self._report_exit(127 if isinstance(error, FileNotFoundError) else 126)
             return
+        self.pid = process.pid
         self.pumps = [
             in_background(self._pump, process.stdout, STDOUT),
             in_background(self._pump, process.stderr, STDERR),

@@ -22,8 +22,8 @@ class Living:
     cpu_seconds: float  # its finished children's included
 
 
-def descendants(root: int) -> list[Living]:
-    """Everything alive under `root`, except this process."""
+def descendants() -> list[Living]:
+    """Everything alive under this process."""
     children = defaultdict(list)
     for stat in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError, IndexError):
@@ -32,21 +32,34 @@ def descendants(root: int) -> list[Living]:
             if fields[0] != b"Z" or int(fields[17]) > 1:
                 seconds = sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
                 children[int(fields[1])].append(Living(int(stat.name), seconds))
-    found = list(children[root])
+    found = list(children[os.getpid()])
     for process in found:
         found += children.pop(process.pid, [])
-    return [process for process in found if process.pid != os.getpid()]
+    return found
 
 
-def end_descendants(root: int) -> None:
+def end_descendants() -> None:
     """SIGTERM once, then SIGKILL until nothing is left."""
     patience = time.monotonic() + SECONDS_BEFORE_SIGKILL
-    _signal(descendants(root), signal.SIGTERM)
+    _signal(descendants(), signal.SIGTERM)
     # A process stuck inside the kernel dies when it comes out; that is no reason to hang here.
-    while (left := descendants(root)) and time.monotonic() < patience + 10:
+    while (left := descendants()) and time.monotonic() < patience + 10:
         if time.monotonic() > patience:
             _signal(left, signal.SIGKILL)
         time.sleep(0.01)
+
+
+def reap_orphans(own_children: set[int]) -> None:
+    """Collect adopted processes that have ended. Those we started are waited for elsewhere."""
+    with contextlib.suppress(ChildProcessError):
+        while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            if ended.si_pid in own_children:
+                return
+            os.waitpid(ended.si_pid, 0)
+
+
+def _adopt_orphans() -> None:
+    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def _signal(processes: list[Living], number: int) -> None:
@@ -58,13 +71,14 @@ def _signal(processes: list[Living], number: int) -> None:
 def run_with_keeper(work: Callable[[int], None], clean_up: Callable[[], None]) -> NoReturn:
     """Run `work(keeper's pid)` in a child, while this process stays behind as its keeper.
 
-    Orphans are handed to the keeper, so even a daemon that a worker starts stays in the tree.
-    Whichever of the two is killed, the other ends the tree.
+    Both adopt orphans, so even a daemon that a worker starts stays in the tree. Whichever of
+    the two is killed, the other ends the tree.
     """
-    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    _adopt_orphans()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # an ignored one would lose the exit codes
     keeper, child = os.getpid(), os.fork()
     if child == 0:
+        _adopt_orphans()
         work(keeper)
     else:
         os.close(0)
@@ -73,6 +87,6 @@ def run_with_keeper(work: Callable[[int], None], clean_up: Callable[[], None]) -
             signal.signal(number, lambda received, _: os.kill(child, received))
         while os.wait()[0] != child:
             pass
-        end_descendants(keeper)
+        end_descendants()
     clean_up()
     os._exit(0)

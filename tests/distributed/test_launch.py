@@ -1,0 +1,231 @@
+"""Jobs on one host: commands, variables, ranks, output and security."""
+
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.jobs import LAUNCH, ROOT, wait_until, write_script
+
+PLAIN = Path(__file__).parent / "programs" / "plain.py"
+AWKWARD = ["two words", "", "it's", '"quoted"', "$HOME", "$(touch x)", "*", "a\nb", "-n", "--", "é"]
+SHOW_ARGUMENTS = "import json, sys; print(json.dumps(sys.argv[1:]))"
+
+
+def test_tags_are_the_real_ranks_whatever_is_inherited(launch):
+    stray = {"PORT": "1", "DMLC_ROLE": "server", "DMLC_LOCAL": "1", "DMLC_RANK": "7"}
+    job = launch("-n", 3, "-s", 2, PLAIN, env=stray).succeeds()
+    for rank in range(3):
+        assert job.lines(f"worker {rank}") == [f"rank {rank} of 3 sum 3"]
+
+
+def test_two_jobs_share_a_host_and_a_port_range(launch):
+    both = [launch("-n", 2, "--port-range", "21000-21040", PLAIN) for _ in range(2)]
+    assert [job.succeeds().lines("worker 1") for job in both] == [["rank 1 of 2 sum 2"]] * 2
+
+
+def test_p3(launch, tmp_path):
+    script = write_script(
+        tmp_path,
+        """
+        import os, gluondist
+        print(os.environ["DMLC_PS_VAN_TYPE"], gluondist.join().sum(3))
+        """,
+    )
+    assert launch("-n", 2, "--p3", script).succeeds().lines("worker 1") == ["p3 6.0"]
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        ["a script.py"],
+        ["python", "a script.py"],
+        ["python 'a script.py'"],
+        ["--", "A=1", "python", "a script.py"],
+    ],
+)
+def test_arguments_arrive_exactly(launch, tmp_path, form):
+    write_script(tmp_path, SHOW_ARGUMENTS, "a script.py")
+    job = launch("-n", 1, *form, *AWKWARD).succeeds()
+    assert [json.loads(line) for line in job.lines("worker 0")] == [AWKWARD]
+    assert not job.lines("server 0")
+
+
+@pytest.mark.skipif(not (ROOT / ".venv").exists(), reason="needs `make setup`")
+def test_python_means_the_venv_even_when_it_is_not_activated(launch):
+    outside = Path(sys.base_prefix, "bin", "python3")
+    env = {"PATH": f"{outside.parent}:/usr/bin:/bin"}
+    job = launch("-n", 2, "python", PLAIN, python=outside, env=env).succeeds()
+    assert job.lines("worker 0") == ["rank 0 of 2 sum 2"]
+
+
+def test_variables_and_devices_by_role(launch):
+    show = 'echo "$A/$B/${CUDA_VISIBLE_DEVICES}"; [ $DMLC_ROLE != worker ] || sleep 0.5'
+    flags = ["--env", "A", "--env-worker", "B:x:y z", "--env-server", "B:s"]
+    job = launch(
+        "-n", 2, *flags, show, env={"A": "a", "CUDA_VISIBLE_DEVICES": "4,5,6,7"}
+    ).succeeds()
+    names = ["worker 0", "worker 1", "server 0", "scheduler"]
+    assert [job.lines(name) for name in names] == [
+        ["a/x:y z/4,5"],
+        ["a/x:y z/6,7"],
+        ["a/s/"],
+        ["a//"],
+    ]
+
+
+def test_a_second_store_is_an_error_not_a_hang(launch):
+    twice = "import mxnet as mx; [mx.kv.create('dist') for _ in 'ab']"
+    assert "only one distributed kvstore" in launch("python", "-c", twice).ends_with(1).output
+
+
+def test_a_forking_data_loader_and_a_caught_exit_are_no_failure(launch, tmp_path):
+    script = write_script(
+        tmp_path,
+        """
+        import sys
+        import mxnet as mx
+        store = mx.kv.create("dist_sync")
+        try:
+            sys.exit(2)
+        except SystemExit as caught:
+            assert caught.code == 2
+        print(sum(b.sum().asscalar() for b in mx.gluon.data.DataLoader(range(8), 2, num_workers=2)))
+        """,
+    )
+    assert launch(script).succeeds().lines("worker 0") == ["28"]
+
+
+def test_the_users_sitecustomize_still_runs(launch, tmp_path):
+    write_script(tmp_path, "print('theirs')", "sitecustomize.py")
+    job = launch("-s", 0, f"PYTHONPATH={tmp_path}", "python", "-c", "pass").succeeds()
+    assert job.lines("worker 0") == ["theirs"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--launcher", "yarn", "x.py"], "yarn is not supported"),
+        (["-n", "0", "x.py"], "whole number from 1"),
+        (["-n", "2"], "give the command"),
+        (["--env", "NEVER_SET", "x.py"], "NEVER_SET is not set"),
+        (["--env-worker", "PORT:1", "x.py"], "the launcher sets it"),
+        (["-H", "nowhere", "x.py"], "cannot read the hosts file nowhere"),
+        (["missing.py"], "cannot find the script missing.py"),
+        (["no-such-program"], "cannot find the program no-such-program"),
+        (["--interface", "none0", "true"], "no IPv4 address fits --interface none0"),
+        (["-n", "3", "--port-range", "21050-21051", "true"], "needs 5 free ports"),
+    ],
+)
+def test_bad_input_names_the_cause(launch, arguments, message):
+    output = launch(*arguments).ends_with(2).output
+    assert message in output and "Traceback" not in output
+
+
+def test_dry_run_starts_nothing_and_shows_no_secret(launch, tmp_path):
+    job = launch("-n", 2, "--dry-run", "--env", "TOKEN", "touch x", env={"TOKEN": "hunter2"})
+    rows = re.findall(r"^(\w+(?: \d)?) +localhost +127\.0\.0\.1:\d+", job.succeeds().output, re.M)
+    assert rows == ["scheduler", "server 0", "worker 0", "worker 1"]
+    assert "hunter2" not in job.output and not (tmp_path / "x").exists()
+
+
+def test_lines_stay_whole(launch):
+    writer = r"""
+import os, time
+rank = os.environ["GLUONDIST_RANK"].encode()
+for piece in (b"caf\xc3", b"\xa9 " + rank, b"\r", b"\nbad \xff\n10%\r20%\r", b"no newline"):
+    os.write(1, piece)
+    time.sleep(0.05)
+"""
+    job = launch("-n", 2, "-s", 0, "python", "-c", writer).succeeds()
+    for rank in range(2):
+        assert job.lines(f"worker {rank}") == [
+            f"café {rank}",
+            "bad \ufffd",
+            "10%",
+            "20%",
+            "no newline",
+        ]
+
+
+def test_a_hundred_processes_lose_no_line(launch):
+    job = launch("-n", 100, "-s", 0, "seq", 300).succeeds()
+    assert all(job.lines(f"worker {r}") == [str(n) for n in range(1, 301)] for r in range(100))
+
+
+def test_a_flood_that_nobody_reads_takes_no_memory_and_hides_no_failure(launch, tmp_path):
+    command = "[ $GLUONDIST_RANK = 0 ] && exec cat /dev/zero; sleep 2; touch full; sleep 1; exit 3"
+    job = launch("-n", 2, "-s", 0, command, stdout=subprocess.PIPE)
+    assert wait_until((tmp_path / "full").exists)
+    for pid in job.pids_running("python"):
+        peak = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
+        assert int(peak[1]) < 100_000  # kB
+    job.ends_with(3, 15)
+
+
+def test_a_closed_pipe_ends_the_job(launch):
+    job = launch("-s", 0, "yes", stdout=subprocess.PIPE)
+    assert job.process.stdout.readline() == b"[worker 0] y\n"
+    job.process.stdout.close()
+    job.ends_with(141, 15)
+
+
+def test_a_terminal_gets_a_progress_bar_in_place():
+    ours, theirs = os.openpty()
+    bar = r"printf 'one\rtwo\r'; sleep 0.3; printf 'done %s\n' ${GLUONDIST_COLUMNS:+wide}"
+    subprocess.run(
+        [sys.executable, LAUNCH, "-s", "0", bar], stdout=theirs, stderr=theirs, timeout=30
+    )
+    shown = os.read(ours, 4096)
+    assert shown.endswith(b"[worker 0] one\r\x1b[K[worker 0] done wide\r\n")
+
+
+def test_loopback_only_and_closed_to_strangers(launch):
+    job = launch("-n", 2, PLAIN, "forever").wait_for("running", 2)
+    env = job.processes()[job.pid("worker 0")]
+    sockets = {
+        str(fd.readlink()) for pid in job.processes() for fd in Path(f"/proc/{pid}/fd").iterdir()
+    }
+    rows = [
+        line.split()
+        for f in ("tcp", "tcp6")
+        for line in Path("/proc/net", f).read_text().splitlines()
+    ]
+    listening = [row[1] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in sockets]
+    assert [address.partition(":")[0] for address in listening] == ["0100007F"] * 4
+    assert not job.pids_running(env["GLUONDIST_JOB_SECRET"]), "the secret is on a command line"
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as stranger:
+        stranger.settimeout(10)
+        stranger.connect("\0" + env["GLUONDIST_CHANNEL"])
+        stranger.send(json.dumps({"secret": "a guess", "name": "worker 0"}).encode())
+        assert stranger.recv(1) == b""
+
+
+@pytest.mark.parametrize("has_secret", [True, False])
+def test_a_server_unpickles_only_for_those_with_the_secret(launch, tmp_path, has_secret):
+    script = write_script(
+        tmp_path,
+        f"""
+        import os, pickle
+        import mxnet as mx
+        store = mx.kv.create("dist_sync")
+        print(os.environ["GLUONDIST_JOB_SECRET"])
+        if not {has_secret}:
+            os.environ["GLUONDIST_JOB_SECRET"] = "a guess"
+
+        class LeavesATrace:
+            def __reduce__(self):
+                return eval, ("open('unpickled', 'w') and __import__('mxnet').optimizer.SGD()",)
+
+        store._send_command_to_servers(0, pickle.dumps(LeavesATrace(), 0).decode())
+        """,
+    )
+    job = launch(script).ends_with(0 if has_secret else 1)
+    assert (tmp_path / "unpickled").exists() == has_secret
+    assert job.lines("worker 0") == ["[secret]"]
+    assert has_secret or "lacks the job's secret" in job.output

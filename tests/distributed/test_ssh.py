@@ -1,0 +1,129 @@
+"""Jobs on the test cluster's hosts, over real ssh."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.jobs import CIFAR10_DIST, write_script
+
+PLAIN = Path(__file__).parent / "programs" / "plain.py"
+
+
+@pytest.fixture
+def over_ssh(launch, cluster, tmp_path):
+    def start(hosts, *arguments, config="", **options):
+        (tmp_path / "hosts").write_text(hosts)
+        (tmp_path / "my config").write_text(config + "\n" + cluster.ssh_config.read_text())
+        flags = ["--launcher", "ssh", "-H", "hosts", "--ssh-config", "my config"]
+        return launch(*flags, *arguments, cluster=cluster, **options)
+
+    return start
+
+
+def on(cluster, host, *argv):
+    return subprocess.run(cluster.command(argv, host), capture_output=True, text=True, timeout=60)
+
+
+def test_the_2018_tutorials_line_then_a_resume_from_the_other_host(launch, cluster, tmp_path):
+    shutil.copy(CIFAR10_DIST, tmp_path)
+    folder = "/run/home/tutorial"  # each host has its own
+
+    def train(hosts, epochs):
+        (tmp_path / "hosts").write_text(hosts)
+        flags = f"-n 2 -s 2 -H hosts --sync-dst-dir {folder} --launcher ssh".split()
+        command = f"python {folder}/cifar10_dist.py --data digits --batch-size 64 --epochs {epochs}"
+        job = launch(*flags, command, cluster=cluster).succeeds()
+        summary = on(cluster, hosts.split()[0], "cat", f"{folder}/runs/digits-quick/summary.json")
+        return job, json.loads(summary.stdout)
+
+    _, summary = train("host1\nhost2\n", 1)
+    assert summary["workers"] == 2 and summary["accuracy"] > 0.9
+    job, summary = train("host2\nhost1\n", 2)
+    assert "resuming from step 22" in job.output and summary["steps"] == 44
+
+
+def test_aliases_networks_and_ranks_match_the_dry_run(over_ssh):
+    hosts, config = "first slots=2\nhost2:2222\n", "Host first\nHostName 10.77.0.1"
+    plan = (
+        over_ssh(hosts, "--interface", "fast*", "--dry-run", PLAIN, config=config).succeeds().output
+    )
+    planned = re.findall(r"^worker (\d) +(\S+) +([\d.]+):", plan, re.M)
+    assert planned == [
+        ("0", "host2:2222", "10.78.0.2"),
+        ("1", "first", "10.78.0.1"),
+        ("2", "first", "10.78.0.1"),
+    ]
+    command = f"python {PLAIN} && echo $(hostname) $DMLC_NODE_HOST"
+    job = over_ssh(hosts, "--ip", "10.78.0.0/24", command, config=config).succeeds()
+    assert job.lines("worker 0") == ["rank 0 of 3 sum 3", "host2 10.78.0.2"]
+    assert job.lines("worker 2") == ["rank 2 of 3 sum 3", "host1 10.78.0.1"]
+
+
+def test_paths_arguments_and_values_stay_data(over_ssh, cluster, tmp_path):
+    text = 'it\'s $(touch /run/home/oops) `x`; "y" *'
+    write_script(tmp_path, "import os, sys; print([os.getcwd(), os.environ['V'], *sys.argv[1:]])")
+    folder = f"/run/home/new/{text.replace('/', '_')}"
+    flags = ["-s", 0, "--sync-dst-dir", folder, "--env", "V"]
+    job = over_ssh("host1\n", *flags, "script.py", text, "", env={"V": text + "\n"}).succeeds()
+    assert job.lines("worker 0") == [str([folder, text + "\n", text, ""])]
+    assert on(cluster, "host1", "test", "-e", "/run/home/oops").returncode == 1
+
+
+def test_every_problem_is_listed_at_once(over_ssh, tmp_path):
+    config = "Host stranger\nHostName 10.77.0.2\nUserKnownHostsFile /dev/null"
+    hosts = "host1\nhost2:1\nstranger\nnobody@host2\n"
+    job = over_ssh(hosts, "missing.py", config=config).ends_with(2)
+    for problem in (
+        r"host1: cannot find the script missing.py",
+        r"host2:1: .*Connection refused",
+        r"stranger: .*Host key verification failed.*Log in once",
+        r"host2: .*Permission denied",
+    ):
+        assert re.search(problem, job.output), job.output
+    assert job.output.endswith("4 problems; nothing was started\n")
+
+
+def test_a_missing_folder_or_mxnet_is_found_first(over_ssh):
+    bare = Path(sys.base_prefix, "bin", "python3")
+    job = over_ssh("host1\n", "--sync-dst-dir", "/etc/hosts/x", bare, "-c", "pass").ends_with(2)
+    assert "cannot create the folder /etc/hosts/x" in job.output
+    assert f"MXNet is not installed for {bare}" in job.output
+
+
+def test_hosts_that_cannot_reach_each_other(over_ssh, cluster):
+    route = ["prohibit", "10.78.0.2/32"]
+    ip = [*cluster.command(["ip", "route"], "host1", as_admin=True)]
+    subprocess.run([*ip, "add", *route], check=True)
+    try:
+        job = over_ssh("host1\nhost2\n", "--interface", "fast0", "true").ends_with(2)
+    finally:
+        subprocess.run([*ip, "del", *route], check=True)
+    assert "host1: cannot reach host2 at 10.78.0.2" in job.output
+
+
+def test_a_failed_sync_stops_the_job(over_ssh, cluster, tmp_path):
+    assert on(cluster, "host1", "mkdir", "-p", "/run/home/clash/hosts/inside").returncode == 0
+    job = over_ssh("host1\n", "-s", 0, "--sync-dst-dir", "/run/home/clash", "echo ran").ends_with(2)
+    assert "host1: the sync failed" in job.output and not job.lines("worker 0")
+
+
+def test_a_chatty_login_script_is_harmless(over_ssh, cluster):
+    assert (
+        on(cluster, "host2", "sh", "-c", "echo 'printf Welcome' > /run/home/.bashrc").returncode
+        == 0
+    )
+    try:
+        assert over_ssh("host2\n", "-s", 0, "hostname").succeeds().lines("worker 0") == ["host2"]
+    finally:
+        on(cluster, "host2", "rm", "/run/home/.bashrc")
+
+
+def test_doctor(cluster):
+    report = on(cluster, None, sys.executable, "-m", "gluondist", "doctor", "-H", cluster.hostfile)
+    assert report.returncode == 0, report.stderr
+    assert re.search(r"host2: address 10\.77\.0\.2, .*MXNet 1\.9\.1", report.stdout)
