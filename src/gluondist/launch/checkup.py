@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import shlex
 import sys
+from typing import Sequence
 
+from ..cluster.description import Host
+from ..cluster.platforms import one_server_a_machine
 from . import outcome, preflight
 from .console import Console
 from .job import Signals, outcome_of
 from .nodes import Nodes
 from .options import Options
 from .outcome import Outcome
-from .plan import describe
+from .plan import describe, share_out
 from .starters import Direct
 
 
@@ -24,6 +28,19 @@ def dry_run(options: Options) -> int:
     if ending.exit_code != 0:
         print(ending.text(), file=sys.stderr)
         print("gluondist: so the ranks, addresses and devices above are guesses", file=sys.stderr)
+    return 0
+
+
+def guessed_run(hosts: Sequence[Host], options: Options, starter: Sequence[str] = ()) -> int:
+    """A dry run for nodes that someone else starts. It waits for none of them."""
+    shares = share_out(one_server_a_machine(hosts), options.num_workers, options.num_servers)
+    prepared = preflight.guess(shares, options)
+    print(describe(prepared.plan, prepared.facts), flush=True)
+    if starter:
+        print(f"started by: {shlex.join(starter)}", flush=True)
+    print(
+        "gluondist: ranks, addresses and devices are settled when the nodes meet", file=sys.stderr
+    )
     return 0
 
 

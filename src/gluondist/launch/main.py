@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import sys
+from dataclasses import replace
 from typing import Callable, Sequence
 
 from ..cluster.description import ClusterError
-from . import checkup, outcome
+from ..cluster.platforms import Platform
+from . import checkup, outcome, situation
 from .console import Console
 from .job import Job
-from .options import Options, parse_options
+from .options import SUBMITTERS, Options, parse_options
 from .starters import Direct
 
 
@@ -24,9 +26,43 @@ def doctor(argv: Sequence[str], prog: str = "gluondist doctor") -> int:
 
 
 def _launch(options: Options) -> int:
+    console = Console()
+    if platform := situation.find_platform(options):
+        options = situation.fit_options(platform, options)
+        if not (platform.starts_ranks and platform.index):  # once, where all output is merged
+            print(situation.greeting(platform, options.dry_run), file=sys.stderr, flush=True)
+        if platform.index is None:
+            return 0
+        situation.undo_default_binding()
+        if len(platform.hosts) > 1:
+            return _run_as_one_of_many(platform, options, console)
+    # A single worker needs no mpirun, and under one could not start another.
+    needs_ranks = options.uses_mpi and not (platform and (options.num_workers or 1) == 1)
+    if options.launcher in SUBMITTERS or needs_ranks:
+        return _submit(options, console)
     if options.dry_run:
         return checkup.dry_run(options)
-    return Job(options, Direct(options), Console()).run()
+    return Job(options, Direct(options), console).run()
+
+
+def _run_as_one_of_many(platform: Platform, options: Options, console: Console) -> int:
+    from .replica import Coordinator, Follower  # not at the top: a local job need not wait for it
+
+    if options.dry_run:
+        return checkup.guessed_run(platform.hosts, options)
+    if platform.index:
+        return Follower(platform, options, console).run()
+    return Job(options, Coordinator(platform, options, console), console).run()
+
+
+def _submit(options: Options, console: Console) -> int:
+    from .submit import Submitter
+
+    submitter = Submitter(options, console)
+    options = replace(options, num_workers=len(submitter.hosts))
+    if options.dry_run:
+        return checkup.guessed_run(submitter.hosts, options, submitter.submission.argv)
+    return Job(options, submitter, console).run()
 
 
 def _with_plain_errors(run: Callable[[Options], int], options: Options) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from ipaddress import IPv4Network
 from pathlib import Path
 from typing import Callable, Sequence
@@ -13,7 +13,9 @@ from typing import Callable, Sequence
 from .command import parse_command
 from .environment import PLANNED
 
-LAUNCHERS = ("local", "ssh")
+SUBMITTERS = ("mpi", "slurm", "sge")
+LAUNCHERS = ("local", "ssh", *SUBMITTERS, "manual")
+KVSTORE_MPI = re.compile(r"""(?:^|\s)--kv[-_]?store(?:=|\s+)["']?mpi(?![\w.-])""")
 DEFAULT_TIMEOUT = 600.0
 
 
@@ -38,6 +40,12 @@ class Options:
     start_timeout: float
     stall_timeout: float
     dry_run: bool
+    node_rank: int | None = None
+
+    @property
+    def uses_mpi(self) -> bool:
+        """Whether the command asks for all-reduce, which needs MPI ranks and no servers."""
+        return bool(KVSTORE_MPI.search(" ".join(self.command)))
 
 
 def build_parser(prog: str = "gluondist launch") -> argparse.ArgumentParser:
@@ -71,7 +79,9 @@ def build_parser(prog: str = "gluondist launch") -> argparse.ArgumentParser:
     add = parser.add_argument_group("hosts").add_argument
     add("-H", "--hostfile", type=Path, metavar="FILE", help="the hosts (default: this one)")
     add("--launcher", type=_launcher, metavar="|".join(LAUNCHERS),
-        help="how to start processes on the hosts")
+        help="how to start processes on the hosts (default: as the platform's variables say)")
+    add("--node-rank", type=_at_least(0), metavar="N",
+        help="this machine's place in the hosts file, from 0, when each is started by hand")
     add("--sync-dst-dir", metavar="DIR", help="copy this folder to DIR on every host; run there")
     add("--ssh-config", type=Path, metavar="FILE", help="use in place of ~/.ssh/config")
     add("--interface", default=os.environ.get("DMLC_INTERFACE"), metavar="NAME[,NAME]",
@@ -101,7 +111,8 @@ def parse_options(
     if not words or not words[0].strip():
         parser.error("give the command to run, such as train.py")
     flags.command = parse_command(words)
-    return Options(**vars(flags))
+    options = Options(**vars(flags))
+    return replace(options, num_servers=0) if options.uses_mpi else options
 
 
 def _at_least(least: int) -> Callable[[str], int]:

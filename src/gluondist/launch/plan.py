@@ -175,6 +175,6 @@ def headline(plan: Sequence[Process]) -> str:
     """Such as "2 workers and 1 server on localhost"."""
     roles = [process.role for process in plan]
     counts = [f"{roles.count(r)} {r}{'s' * (roles.count(r) != 1)}" for r in ("worker", "server")]
-    hosts = [host for _, host in sorted({(process.node, process.host) for process in plan})]
+    hosts = dict.fromkeys(host for _, host in sorted((p.node, p.host) for p in plan))
     where = ", ".join(hosts) if len(hosts) <= 4 else f"{len(hosts)} hosts"
     return f"{' and '.join(counts)} on {where}"

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import atexit
+import functools
 import os
+import sys
 import time
 from typing import Any
 
@@ -13,6 +16,8 @@ from mxnet import nd
 from .errors import TrainingError
 
 SECONDS_TO_SPIN = 0.1
+SECONDS_FOR_THE_CAUSE_TO_SHOW = 3.0
+LEAVING, STILL_NEEDED = 1, 2  # tags
 
 
 @mx.kv.KVStoreBase.register
@@ -23,6 +28,9 @@ class MPIStore(mx.kv.KVStoreBase):
 
     def __init__(self) -> None:
         try:
+            import mpi4py
+
+            mpi4py.rc.finalize = False  # see Departures
             from mpi4py import MPI
         except (ImportError, RuntimeError) as error:
             raise TrainingError(
@@ -34,8 +42,9 @@ class MPIStore(mx.kv.KVStoreBase):
         if launched != self.num_workers:
             raise TrainingError(
                 f"{launched} workers were launched, but MPI connects {self.num_workers}; "
-                "start the job with --launcher mpi"
+                "start the job with --launcher mpi -s 0, or give srun --mpi=pmix"
             )
+        self._departures = _departures(MPI)
 
     @property
     def rank(self) -> int:
@@ -70,8 +79,8 @@ class MPIStore(mx.kv.KVStoreBase):
         for array in _as_list(value if out is None else out):
             array[:] = numbers
 
-    @staticmethod
-    def _wait(request: Any) -> None:
+    def _wait(self, request: Any) -> None:
+        self._departures.calls += 1
         # MPI's own wait spins for ever, so the launcher would take a hang for hard work.
         started = time.monotonic()
         while not request.Test():
@@ -79,7 +88,58 @@ class MPIStore(mx.kv.KVStoreBase):
             if waited < SECONDS_TO_SPIN:
                 os.sched_yield()
             else:
+                self._departures.check()
                 time.sleep(min(waited / 200, 0.02))
+
+
+class Departures:
+    """Ends MPI at exit, unless that would hang.
+
+    MPI_Finalize waits for all workers, so one that fails would stay alive while the others wait
+    for its gradient. Python does not tell an exit handler the exit code. So a worker that leaves
+    says how many calls it made, and goes at once if another answers that it waits for more.
+    """
+
+    def __init__(self, mpi: Any) -> None:
+        self.calls = 0
+        self._mpi, self._notes = mpi, mpi.COMM_WORLD.Dup()
+        self._left: dict[int, int] = {}
+        atexit.register(self._leave)
+
+    def check(self) -> None:
+        """Raise if the current call can never finish."""
+        while note := self._notes.improbe(tag=LEAVING):
+            rank, calls = note.recv()
+            self._left[rank] = calls
+        for rank, calls in self._left.items():
+            if calls < self.calls:
+                self._notes.send(None, rank, STILL_NEEDED)
+                time.sleep(SECONDS_FOR_THE_CAUSE_TO_SHOW)  # if it failed, the job ends meanwhile
+                self._left[rank] = -1
+                raise TrainingError(
+                    f"worker {rank} has left, and this one still waits for it. "
+                    "Do all workers take the same number of steps?"
+                )
+
+    def _leave(self) -> None:
+        has_raised = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+        if has_raised or -1 in self._left.values() or self._mpi.Is_finalized():
+            return
+        notes = self._notes
+        others = [rank for rank in range(notes.size) if rank != notes.rank]
+        sent = [notes.isend((notes.rank, self.calls), rank, LEAVING) for rank in others]
+        everyone = notes.Ibarrier()
+        while not everyone.Test():
+            if notes.iprobe(tag=STILL_NEEDED):
+                return
+            time.sleep(0.01)
+        for rank in set(others) - self._left.keys():
+            notes.recv(source=rank, tag=LEAVING)
+        self._mpi.Request.waitall(sent)
+        self._mpi.Finalize()
+
+
+_departures = functools.cache(Departures)  # one for the process, however many stores it makes
 
 
 def _as_list(arrays: Any) -> list[nd.NDArray]:

@@ -1,0 +1,214 @@
+"""`--launcher mpi`, `slurm` and `sge`: another program starts one member for each worker.
+
+The members dial back, and from then on the job is like one over ssh. Each attempt is submitted
+anew, because a process can take an MPI rank only once.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import json
+import os
+import shlex
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import IO
+
+from ..cluster.description import ClusterError, Host
+from ..cluster.hostfile import read_hostfile
+from ..cluster.network import LOOPBACK
+from ..cluster.variables import number
+from . import environment, ssh
+from .console import Console
+from .meeting import Meeting, own_address, write_private
+from .member import INVITATION
+from .nodes import Node, Nodes
+from .options import Options
+from .outcome import CANNOT_START, JobEnded, Outcome
+from .plan import share_out
+from .reception import Reception, dismiss, place_servers
+from .starters import local_setup
+from .survey import Setup
+
+PR_SET_PDEATHSIG = 1
+START_MEMBER = (
+    "import sys; sys.path[0:0] = sys.argv[1:]; "
+    "from gluondist.launch import member; member.accept_invitation()"
+)
+MEMBER = [sys.executable, "-I", "-S", "-c", START_MEMBER, str(ssh.PACKAGE.parent)]
+
+
+@dataclass(frozen=True)
+class Submission:
+    """How one program starts the members."""
+
+    argv: list[str]
+    numbered_by: tuple[str, int]  # the variable that numbers the members, and its first value
+    where_to_get_it: str
+    stdin: str = ""
+    defaults: dict[str, str] = field(default_factory=dict)  # variables, unless the user set them
+    hides_variables: bool = True  # from other users
+    keeps_order: bool = False  # of our list of hosts; otherwise each member brings its name
+
+
+def mpirun(hosts: list[Host], options: Options) -> Submission:
+    # Each worker has several threads, so mpirun's habit of one core a rank would starve it.
+    argv = ["mpirun", "-n", str(len(hosts)), "--oversubscribe", "--bind-to", "none"]
+    argv += ["-x", INVITATION, *["--allow-run-as-root"] * (os.geteuid() == 0)]
+    defaults = {"OMPI_MCA_odls_base_sigkill_timeout": "0"}  # the agents give the grace period
+    listing = ""
+    if _is_local(options):
+        argv += ["--host", f"localhost:{len(hosts)}"]
+        # Shared memory only. Looking for network cards is also slow.
+        defaults.update(
+            OMPI_MCA_pml="ob1", OMPI_MCA_btl="self,vader", OMPI_MCA_oob_tcp_if_include="lo"
+        )
+    elif options.hostfile:
+        # Unless told, mpirun puts its own host first, and so gives it rank 0.
+        argv += ["--hostfile", "/dev/stdin", "--stdin", "none", "--mca", "rmaps", "seq"]
+        for host in hosts:
+            listing += f"{host.user}@{host.name}" if host.user else host.name
+            listing += f" port={host.ssh_port}" if host.ssh_port else ""
+            listing += "\n"
+        config = f" -F {options.ssh_config.absolute()}" if options.ssh_config else ""
+        defaults["OMPI_MCA_plm_rsh_args"] = f"-o BatchMode=yes -o ConnectTimeout=10{config}"
+        defaults["OMPI_MCA_plm_rsh_no_tree_spawn"] = "1"  # hosts need no logins to each other
+    where = "Open MPI (sudo apt-get install openmpi-bin)"
+    numbered_by, is_listed = ("OMPI_COMM_WORLD_RANK", 0), bool(listing) or _is_local(options)
+    return Submission(argv + MEMBER, numbered_by, where, listing, defaults, keeps_order=is_listed)
+
+
+def srun(hosts: list[Host], options: Options) -> Submission:
+    argv = ["srun", f"--ntasks={len(hosts)}", "--export=ALL", "--kill-on-bad-exit"]
+    if options.hostfile:
+        argv.append(f"--nodelist={','.join(dict.fromkeys(host.name for host in hosts))}")
+    defaults = {"SLURM_JOB_NAME": "gluondist"}
+    if options.uses_mpi:
+        defaults["SLURM_MPI_TYPE"] = "pmix"
+    if "SLURM_CPUS_PER_TASK" in os.environ:  # Slurm 22.05 does not pass it on by itself
+        defaults["SRUN_CPUS_PER_TASK"] = os.environ["SLURM_CPUS_PER_TASK"]
+    return Submission([*argv, *MEMBER], ("SLURM_PROCID", 0), "Slurm", defaults=defaults)
+
+
+def qsub(hosts: list[Host], options: Options) -> Submission:
+    if options.uses_mpi:
+        raise ClusterError("for --kvstore mpi, use --launcher mpi inside a parallel environment")
+    argv = ["qsub", "-sync", "y", "-t", f"1-{len(hosts)}", "-N", "gluondist", "-cwd"]
+    argv += ["-b", "n", "-S", "/bin/sh", "-j", "y", "-v", INVITATION]
+    if options.hostfile:
+        argv += ["-q", ",".join(dict.fromkeys(f"*@{host.name}" for host in hosts))]
+    script = f"exec {shlex.join(MEMBER)}\n"
+    return Submission(argv, ("SGE_TASK_ID", 1), "Grid Engine", script, hides_variables=False)
+
+
+def _is_local(options: Options) -> bool:
+    return not options.hostfile and options.launcher in (None, "local", "ssh")
+
+
+def _one_host_a_worker(options: Options) -> list[Host]:
+    if options.hostfile:
+        shares = share_out(read_hostfile(options.hostfile), options.num_workers, None)
+        return [replace(s.host, slots=1, max_slots=None) for s in shares for _ in range(s.workers)]
+    if _is_local(options):
+        return [Host("localhost")] * (options.num_workers or 1)
+    allocated = [n for n in ("SLURM_NTASKS", "SLURM_JOB_NUM_NODES", "NSLOTS") if n in os.environ]
+    workers = options.num_workers or (number(os.environ, allocated[0], 1) if allocated else 1)
+    return [Host(f"task {n}") for n in range(workers)]
+
+
+class Submitter:
+    """A Starter that does no work of its own, so it may run on a login node."""
+
+    def __init__(self, options: Options, console: Console) -> None:
+        if options.hostfile and options.launcher == "local":
+            raise ClusterError("--launcher local runs on this host alone; drop it, or drop -H")
+        self.options, self.console = options, console
+        self.hosts = _one_host_a_worker(options)
+        describe = {"slurm": srun, "sge": qsub}.get(options.launcher or "", mpirun)
+        self.submission = describe(self.hosts, options)
+        self.program = self.submission.argv[0]
+        self._undo = contextlib.ExitStack()
+        self._has_all_members = False
+
+    def connect(self, nodes: Nodes) -> dict[Node, Setup | None]:
+        options, secret = self.options, os.urandom(32).hex()
+        if not shutil.which(self.program):
+            raise ClusterError(
+                f"cannot find {self.program}, which comes with {self.submission.where_to_get_it}"
+            )
+        reception = Reception(self.hosts, secret, "", nodes, self.console)
+        reception.welcome = {"salt": "", "name": socket.gethostname()}
+        self._undo.callback(reception.close)
+        is_here = all(host.is_this_machine for host in self.hosts)
+        peer = self.hosts[-1].name if options.hostfile else None
+        address = LOOPBACK if is_here else own_address(options, peer)
+        first, last = options.port_range or (0, 0)
+        try:
+            port = reception.listen(address, range(first, last + 1))
+        except OSError as error:
+            raise ClusterError(f"cannot listen on {address}: {error.strerror}") from None
+        process, said = self._submit(Meeting(address, port, secret, ""))
+
+        def check_on_it() -> None:
+            if process.poll() is not None:
+                said.seek(0)
+                lines = said.read().decode(errors="replace").splitlines()[:40]
+                summary = f"{self.program} exited with code {process.returncode} before the start"
+                raise JobEnded(Outcome(CANNOT_START, "not-started", summary, lines))
+
+        reception.fill(options.start_timeout, check_on_it)
+        place_servers(nodes)
+        return dict.fromkeys(nodes.all)
+
+    def disconnect(self, nodes: Nodes, ending: Outcome, again: bool) -> None:
+        self._has_all_members = len(nodes.all) == len(self.hosts)
+        with self._undo:
+            dismiss(nodes, ending, again=False)
+
+    def _submit(self, meeting: Meeting) -> tuple[subprocess.Popen[bytes], IO[bytes]]:
+        submission, setup = self.submission, local_setup(self.options, secret="")
+        passed_on = {**environment.sent_over_ssh(os.environ), **setup.env["all"]}
+        invitation = {
+            "meeting": asdict(meeting),
+            "setup": asdict(replace(setup, env={**setup.env, "all": passed_on})),
+            "numbered_by": submission.numbered_by,
+            "has_names": submission.keeps_order,
+        }
+        env = {**submission.defaults, **environment.inherited(os.environ)}
+        env[INVITATION] = json.dumps(invitation)
+        if not submission.hides_variables:
+            path = Path(f".gluondist-{os.urandom(8).hex()}").absolute()
+            write_private(path, invitation)
+            self._undo.callback(path.unlink, missing_ok=True)
+            env[INVITATION] = str(path)
+        stdin, said = (self._undo.enter_context(tempfile.TemporaryFile()) for _ in range(2))  # noqa: SIM115
+        os.pwrite(stdin.fileno(), submission.stdin.encode(), 0)
+        prctl = ctypes.CDLL(None).prctl
+        process = subprocess.Popen(
+            submission.argv,
+            env=env,
+            stdin=stdin,
+            stdout=said,
+            stderr=said,
+            start_new_session=True,  # Ctrl-C is for us
+            # If we are killed, a request that is still queued must go too.
+            preexec_fn=lambda: prctl(PR_SET_PDEATHSIG, int(signal.SIGTERM), 0, 0, 0),
+        )
+        self._undo.callback(self._end, process)
+        return process, said
+
+    def _end(self, process: subprocess.Popen[bytes]) -> None:
+        patience = 2 if self._has_all_members else 0  # with all dismissed, it ends by itself
+        for seconds, escalate in ((patience, process.terminate), (5, process.kill)):
+            try:
+                process.wait(seconds)
+            except subprocess.TimeoutExpired:
+                escalate()
+        process.wait()
