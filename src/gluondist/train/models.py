@@ -44,7 +44,8 @@ def quicknet(classes: int, sample: NDArray[np.float32]) -> gluon.HybridBlock:
     """Three convolutions on half-size feature maps: the most accuracy for a few seconds."""
     net = nn.HybridSequential()
     net.add(*_whitening(sample, stride=2))
-    net.add(*_convolution(32, pool=True), *_convolution(64, pool=True), *_convolution(64))
+    net.add(*_convolution(32, pool=True, padding=0))  # the border is a fifth of the work
+    net.add(*_convolution(64, pool=True, round_up=True), *_convolution(64))
     net.add(nn.AvgPool2D(2, ceil_mode=True), _head(classes))
     return net
 
@@ -86,11 +87,13 @@ def _whitening(sample: NDArray[np.float32], stride: int) -> list[gluon.HybridBlo
     return [stem, nn.Activation("relu")]
 
 
-def _convolution(width: int, pool: bool = False) -> list[gluon.HybridBlock]:
+def _convolution(
+    width: int, pool: bool = False, padding: int = 1, round_up: bool = False
+) -> list[gluon.HybridBlock]:
     norm = nn.BatchNorm(momentum=0.7, scale=False)
     norm.beta.lr_mult = BIAS_LR_MULT
-    pooling = [nn.MaxPool2D(2)] if pool else []
-    convolution = nn.Conv2D(width, 3, padding=1, use_bias=False)
+    pooling = [nn.MaxPool2D(2, ceil_mode=round_up)] if pool else []
+    convolution = nn.Conv2D(width, 3, padding=padding, use_bias=False)
     return [convolution, *pooling, norm, nn.Activation("relu")]
 
 

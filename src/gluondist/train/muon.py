@@ -6,12 +6,13 @@ common ones. In short runs that is worth several points of accuracy.
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import Any
 
 import mxnet as mx
-from mxnet import nd, sym
+import numpy as np
+from mxnet import nd
+from numpy.typing import NDArray
 
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # Jordan's coefficients
 
@@ -41,38 +42,24 @@ class Muon(mx.optimizer.NAG):
             super().update(index, weight, grad, state)
             return
         self._update_count(index)
-        rate = nd.full(1, self._get_lr(index), weight.context)
-        step = _compile(index, weight.shape, self.filter_momentum, self.iterations)
-        new_weight, new_state = step(state, grad, weight, rate)
-        new_weight.copyto(weight)
-        new_state.copyto(state)
+        # In NumPy: on matrices this small it takes a third of the time of MXNet's operators.
+        filters, gradient = weight.asnumpy(), grad.asnumpy()
+        velocity = self.filter_momentum * state.asnumpy() + gradient
+        update = orthogonalize(
+            (gradient + self.filter_momentum * velocity).reshape(len(filters), -1), self.iterations
+        )
+        filters *= math.sqrt(len(filters)) / (np.linalg.norm(filters) + 1e-20)
+        weight[:] = filters - self._get_lr(index) * update.reshape(filters.shape)
+        state[:] = velocity
 
 
-@functools.cache
-def _compile(index: int, shape: tuple[int, ...], momentum: float, iterations: int) -> Any:
-    """One parameter's update as a static graph: a single call in place of thirty."""
-    velocity, gradient, weight, rate = map(sym.var, ("velocity", "gradient", "weight", "rate"))
-    rows, columns = shape[0], math.prod(shape[1:])
-    velocity = momentum * velocity + gradient
-    update = _unit(gradient + momentum * velocity).reshape((rows, columns))
-    if rows > columns:
-        update = update.transpose()
+def orthogonalize(matrix: NDArray[Any], iterations: int) -> NDArray[Any]:
+    """Push all singular values towards 1, with matrix products alone."""
+    if len(matrix) > matrix.shape[1]:
+        return orthogonalize(matrix.T, iterations).T
     a, b, c = NEWTON_SCHULZ
+    matrix = matrix / np.float32(np.linalg.norm(matrix) + 1e-20)
     for _ in range(iterations):
-        gram = sym.dot(update, update, transpose_b=True)
-        update = a * update + sym.dot(b * gram + c * sym.dot(gram, gram), update)
-    if rows > columns:
-        update = update.transpose()
-    update = sym.dot(rate.reshape((1, 1)), update.reshape((1, -1)))
-    weight = (math.sqrt(rows) * _unit(weight) - update).reshape(shape)
-    graph = nd.CachedOp(
-        sym.Group([weight, velocity]), [("static_alloc", True), ("static_shape", True)]
-    )
-    order = sym.Group([weight, velocity]).list_inputs()
-    names = ("velocity", "gradient", "weight", "rate")
-    return lambda *inputs: graph(*(inputs[names.index(name)] for name in order))
-
-
-def _unit(array: sym.Symbol) -> sym.Symbol:
-    """As one row of length 1."""
-    return sym.L2Normalization(array.reshape((1, -1)), eps=1e-20)
+        gram = matrix @ matrix.T
+        matrix = a * matrix + (b * gram + c * gram @ gram) @ matrix
+    return matrix
