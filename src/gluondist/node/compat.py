@@ -50,6 +50,23 @@ def _load(library: Path, wheels: Path) -> ctypes.CDLL:
             _load(shipped, wheels)
 
 
+def _check_driver_link() -> None:
+    """At the first convolution cuDNN wants the driver as libcuda.so, and aborts without it."""
+    try:
+        ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+    except OSError:
+        return  # a CPU build
+    try:
+        ctypes.CDLL("libcuda.so")
+    except OSError:
+        print(
+            "gluondist: warning: cuDNN needs the driver under the name libcuda.so. Make a link of "
+            "that name to libcuda.so.1, in a folder on LD_LIBRARY_PATH (on WSL, add "
+            "/usr/lib/wsl/lib).",
+            file=sys.stderr,
+        )
+
+
 def _why_unloadable(library: str, error: OSError) -> str:
     if library in SYSTEM_PACKAGES:
         return (
@@ -110,6 +127,7 @@ class MXNetFinder:
                 early_step(package)
             if (package / "libmxnet.so").exists():  # a source build keeps it elsewhere
                 load_engine(package)
+                _check_driver_link()
             _restore_numpy_aliases()
             with _extras_deferred():
                 run_package(module)
