@@ -1,0 +1,181 @@
+"""Every platform on two real hosts, a real mpirun, and a real Slurm."""
+
+import json
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+from testcluster import Unavailable
+
+from support import jobs
+from support.platforms import (
+    ON_SERVERS,
+    SECRET,
+    TINY,
+    Under,
+    last_line,
+    mpirun,
+    path_with_gluondist,
+    variables,
+)
+from support.slurm import slurm_cluster
+
+SHORT_RUN = ("--data", "digits", "--epochs", 1, "--train-dir", "run")
+LATE_NAMES = {"FfDL": "learn-0.learn", "Kubernetes": "train-0.train"}
+
+
+def assert_trained(folder):
+    summary = json.loads((folder / "run" / "summary.json").read_text())
+    assert summary["workers"] == 2
+    assert summary["accuracy"] > 0.3  # guessing gets 0.1
+
+
+@pytest.fixture(scope="module")
+def slurm():
+    try:
+        with slurm_cluster() as (cluster, env):
+            yield cluster, {**env, "PATH": path_with_gluondist()}
+    except Unavailable as reason:
+        jobs.skip_unless_ci(str(reason))
+
+
+@pytest.mark.parametrize(
+    "platform", ["Slurm", "Open MPI", "TF_CONFIG", "TensorPort", "SageMaker", "FfDL", "Kubernetes"]
+)
+def test_one_node_comes_late_and_then_one_is_killed(launch, tmp_path, cluster, platform):
+    script = jobs.write_script(tmp_path, ON_SERVERS)
+    (tmp_path / "hold").touch()
+
+    def start(n):
+        env = {**variables(platform, n), **SECRET}
+        return launch(script, env=env, cluster=cluster, host=f"host{n + 1}")
+
+    first = start(0).wait_for(f"recognised {platform}")
+    second = start(1)
+    if platform in LATE_NAMES:
+        second.wait_for("recognised")
+        with (cluster.folder / "etc_hosts").open("a") as names:
+            names.write(f"10.77.0.1 {LATE_NAMES[platform]}\n")
+    first.wait_for("weight -3.0 at 10.77.0.1")
+    second.wait_for("weight -3.0 at 10.77.0.2").signal_launcher(signal.SIGKILL)
+    name = {"FfDL": "learn-1.learn", "Kubernetes": "train-1.train"}.get(platform, "host2")
+    assert f"lost the host {name}" in last_line(first.ends_with(255))
+
+
+def test_an_mxjob_whose_scheduler_comes_late_and_whose_server_is_killed(launch, tmp_path, cluster):
+    script = jobs.write_script(tmp_path, ON_SERVERS)
+    (tmp_path / "hold").touch()
+    env = {"DMLC_NUM_WORKER": "2", "DMLC_NUM_SERVER": "1", "DMLC_USE_KUBERNETES": "1", **SECRET}
+    env.update(DMLC_PS_ROOT_URI="host1", DMLC_PS_ROOT_PORT="9091")
+    server, *others = (
+        launch(script, env={**env, "DMLC_ROLE": role}, cluster=cluster, host=f"host{n}").wait_for(
+            "recognised DMLC"
+        )
+        for role, n in (("server", 2), ("worker", 2), ("worker", 1), ("scheduler", 1))
+    )
+    for worker in others[:2]:
+        worker.wait_for("weight -3.0")
+    server.signal_launcher(signal.SIGKILL)
+    for job in others:
+        assert "lost the host host2" in last_line(job.ends_with(255))
+
+
+def test_a_ps_replica_serves_within_a_port_range(launch, tmp_path, cluster):
+    script = jobs.write_script(tmp_path, ON_SERVERS + '    print(os.environ["PORT"])\n')
+
+    def start(kind, host):
+        config = {"cluster": {"chief": ["host1:1"], "ps": ["host2:1"]}, "task": {"type": kind}}
+        env = {"TF_CONFIG": json.dumps(config), **SECRET}
+        return launch("--port-range", "4000-4002", script, env=env, cluster=cluster, host=host)
+
+    chief, ps = start("chief", "host1"), start("ps", "host2")
+    assert chief.succeeds().lines("worker 0") == ["weight -1.0 at 10.77.0.1", "4001"]
+    assert not ps.succeeds().lines(r"worker \d")
+
+
+def test_a_cut_cable_ends_both_sides(launch, tmp_path, cluster):
+    script = jobs.write_script(tmp_path, TINY)
+    nodes = [
+        launch(
+            "-s",
+            0,
+            script,
+            "time.sleep(600)",
+            env=variables("SageMaker", n),
+            cluster=cluster,
+            host=host,
+        )
+        for n, host in enumerate(cluster.names)
+    ]
+    for job in nodes:
+        job.wait_for(" of 2 on ")
+    cluster.set_link("host2", up=False)
+    try:
+        for job, other in zip(nodes, ("host2", "host1"), strict=True):
+            assert f"lost the host {other}: no answer" in last_line(job.ends_with(255))
+    finally:
+        cluster.set_link("host2", up=True)
+
+
+@pytest.mark.parametrize("launcher", [True, False])
+def test_the_example_trains_under_mpirun(launch, tmp_path, launcher):
+    under = Under(*mpirun("-n", 2), *[sys.executable] * (not launcher), launcher=launcher)
+    launch(jobs.CIFAR10_DIST, *SHORT_RUN, "--kvstore", "mpi", cluster=under).succeeds()
+    assert_trained(tmp_path)
+
+
+def test_all_reduce_across_hosts_ends_when_steps_differ(launch, tmp_path, cluster):
+    jobs.needs_mpi()
+    source = """
+        import socket, gluondist
+        job = gluondist.join("mpi")
+        print(job.gather(socket.gethostname()))
+        for _ in range(job.rank):
+            job.barrier()
+    """
+    (tmp_path / "hosts").write_text("host2\nhost1\n")
+    script = jobs.write_script(tmp_path, source)
+    job = launch("-n", 2, "-H", "hosts", script, "--kvstore", "mpi", cluster=cluster, host="host1")
+    assert job.ends_with(1).lines("worker 0") == ["['host2', 'host1']"]
+    assert "worker 0 has left, and this one still waits" in job.output
+
+
+@pytest.mark.parametrize("shape", [(), ("--nodes=1", "--ntasks-per-node=2")], ids=["two", "one"])
+def test_the_shipped_sbatch_script(launch, tmp_path, slurm, shape):
+    cluster, env = slurm
+    (tmp_path / "cifar10_dist.py").symlink_to(jobs.CIFAR10_DIST)
+    sbatch = Under("sbatch", "--output=log", *shape, cluster=cluster, launcher=False)
+    script = jobs.EXAMPLES / "deploy" / "train.sbatch"
+    number = launch("--parsable", script, *SHORT_RUN, env=env, cluster=sbatch).succeeds().output
+    squeue = cluster.command(["squeue", "-h", "--states=all", "--format=%T", "-j", number.strip()])
+
+    def state():  # `sbatch --wait` may look only every 32 s
+        time.sleep(0.5)
+        return subprocess.check_output(squeue, env=env, text=True, timeout=60).strip()
+
+    jobs.wait_until(lambda: state() in ("COMPLETED", "FAILED"), 120)
+    log = (tmp_path / "log").read_text()
+    assert state() == "COMPLETED", log
+    assert ("1 server on host1" if shape else "2 servers on host1, host2") in log
+    assert "warning" not in log
+    assert_trained(tmp_path)
+
+
+def test_from_a_login_node_the_code_is_the_failed_workers(launch, tmp_path, slurm):
+    cluster, env = slurm
+    does = "time.sleep(600) if rank else sys.exit(3)"
+    flags = ("--launcher", "slurm", "-n", 2, "-s", 0, "-H", cluster.hostfile, "--max-restarts", 1)
+    job = launch(*flags, jobs.write_script(tmp_path, TINY), does, env=env, cluster=cluster)
+    assert "first failure: worker 0 on host1 exited with code 3" in last_line(job.ends_with(3))
+    assert job.output.count("starting 2 workers and 0 servers on host1, host2") == 2
+
+
+@pytest.mark.parametrize("launcher", ["mpi", "slurm"])  # srun's PMIx needs Debian's libpmix-dev
+def test_all_reduce_inside_an_allocation(launch, tmp_path, slurm, launcher):
+    cluster, env = slurm
+    script = jobs.write_script(tmp_path, "import gluondist; print(gluondist.join('mpi').sum(2))")
+    salloc = Under("salloc", "--nodes=2", cluster=cluster)
+    job = launch("--launcher", launcher, script, "--kvstore", "mpi", env=env, cluster=salloc)
+    assert job.succeeds().lines(r"worker \d") == ["4.0", "4.0"]

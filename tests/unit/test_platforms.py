@@ -1,0 +1,249 @@
+"""Platforms' variables, the choice among ways to start, the handshake and the deployment files."""
+
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import kubernetes_validate
+import pytest
+import yaml
+from gluondist.cluster import slurm
+from gluondist.cluster.description import ClusterError
+from gluondist.cluster.platforms import BY_HAND, detect, with_overrides
+from gluondist.launch.handshake import Handshake, WrongSecret
+from gluondist.launch.options import parse_options
+from gluondist.launch.situation import find_platform, fit_options
+
+from support import jobs
+from support.platforms import variables
+
+ORDER = ["Open MPI", "Slurm", "TF_CONFIG", "SageMaker", "FfDL", "TensorPort", "Kubernetes"]
+DMLC = {
+    "DMLC_ROLE": "worker",
+    "DMLC_NUM_WORKER": "2",
+    "DMLC_NUM_SERVER": "1",
+    "DMLC_PS_ROOT_URI": "job-scheduler-0",
+    "DMLC_PS_ROOT_PORT": "9091",
+}
+
+
+def names(platform):
+    return [host.name for host in platform.hosts]
+
+
+def roles(platform):
+    return [host.role for host in platform.hosts]
+
+
+def options(line):
+    return parse_options(line.split())
+
+
+@pytest.mark.parametrize(
+    ("name", "hosts"),
+    [
+        ("Open MPI", ["rank 0", "rank 1"]),
+        ("Slurm", ["host1", "host2"]),
+        ("TF_CONFIG", ["host1", "host2"]),
+        ("SageMaker", ["host1", "host2"]),
+        ("FfDL", ["learn-0.learn", "learn-1.learn"]),
+        ("TensorPort", ["host1", "host2"]),
+        ("Kubernetes", ["train-0.train", "train-1.train"]),
+    ],
+)
+def test_every_replica_trains_and_the_first_leads(name, hosts):
+    first, second = detect(variables(name, 0)), detect(variables(name, 1))
+    assert (first.name, first.index, second.index) == (name, 0, 1)
+    assert names(first) == names(second) == hosts
+    assert roles(first) == ["both", "both"]
+    assert second.coordinator == (None if name == "Open MPI" else hosts[0])
+    assert first.port == second.port
+
+
+def test_the_order_among_platforms():
+    for place, name in enumerate(ORDER):
+        env = {k: v for each in ORDER[place:] for k, v in variables(each, 0).items()}
+        assert detect(env).name == name
+        assert detect({**env, **DMLC}).name == (name if place < 2 else "DMLC")
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        {
+            "SLURM_PROCID": "0",
+            "SLURM_JOB_NODELIST": "a[1-2]",
+            "SLURM_NTASKS": "2",
+        },  # a batch script
+        {**variables("Slurm", 0), "SLURM_PTY_PORT": "4000"},
+        {**variables("Slurm", 0), "GLUONDIST_PROCESS": "worker 0"},
+        {"JOB_NAME": "nightly-build", "TASK_INDEX": "3", "MASTER_HOST": "ci"},
+        {"DMLC_ROLE": "server", "DMLC_NUM_WORKER": "9"},
+        {"TF_CONFIG": "{}"},
+        {"TF_CONFIG": ""},
+        {"JOB_COMPLETION_INDEX": "1", "HOSTNAME": "laptop"},
+        {"SM_HOSTS": '["algo-1"]'},
+        {"LEARNER_ID": "1"},
+        {"OMPI_COMM_WORLD_RANK": "1"},
+    ],
+)
+def test_a_partial_or_stray_set_is_no_platform(env):
+    assert detect(env) is None
+
+
+@pytest.mark.parametrize(
+    ("platform", "name", "value"),
+    [
+        ("Open MPI", "OMPI_COMM_WORLD_RANK", "2"),
+        ("Slurm", "SLURM_STEP_NODELIST", "a[1-"),
+        ("Slurm", "SLURM_STEP_NODELIST", "a[2-1]"),
+        ("Slurm", "SLURM_STEP_TASKS_PER_NODE", "2(x2)"),
+        ("Slurm", "SLURM_PROCID", "first"),
+        ("TF_CONFIG", "TF_CONFIG", "{'cluster'"),
+        ("TF_CONFIG", "TF_CONFIG", "[]"),
+        ("TF_CONFIG", "TF_CONFIG", '{"cluster": {"worker": ["a:1"]}}'),
+        ("TF_CONFIG", "TF_CONFIG", '{"cluster": {"worker": ["a:1"]}, "task": {"type": "ps"}}'),
+        ("SageMaker", "SM_HOSTS", '"algo-1"'),
+        ("SageMaker", "SM_CURRENT_HOST", "algo-9"),
+        ("FfDL", "LEARNER_ID", "0"),
+        ("TensorPort", "JOB_NAME", "ps"),
+        ("TensorPort", "WORKER_HOSTS", "a:99999"),
+        ("Kubernetes", "JOB_COMPLETION_INDEX", "2"),
+        ("Kubernetes", "GLUONDIST_NODES", "two"),
+        ("Kubernetes", "HOSTNAME", "node"),
+    ],
+)
+def test_a_malformed_variable_is_named(platform, name, value):
+    with pytest.raises(ClusterError, match=f"^{name} is "):
+        detect({**variables(platform, 0), name: value})
+
+
+def test_slurms_lists():
+    assert slurm.expand_hosts("a1,b[08-10,12]") == ["a1", "b08", "b09", "b10", "b12"]
+    assert slurm.expand_hosts("r[1-2]n[9-10].x") == ["r1n9.x", "r1n10.x", "r2n9.x", "r2n10.x"]
+    env = {**variables("Slurm", 1), "SLURM_STEP_NODELIST": "n[1-3]", "SLURM_STEP_NUM_TASKS": "5"}
+    env["SLURM_STEP_TASKS_PER_NODE"] = "2(x2),1"
+    assert names(detect(env)) == ["n1", "n1", "n2", "n2", "n3"]
+    assert detect(env).port != detect({**env, "SLURM_JOB_ID": "8"}).port
+
+
+def test_ps_replicas_only_serve_and_an_evaluator_is_left_out():
+    cluster = {"ps": ["p:3"], "worker": ["w:2"], "master": ["m:1"], "evaluator": ["e:4"]}
+
+    def task(kind):
+        config = {"cluster": cluster, "task": {"type": kind, "index": "0"}}
+        return detect({"TF_CONFIG": json.dumps(config)})
+
+    assert (names(task("ps")), roles(task("ps"))) == (list("mwp"), ["worker", "worker", "server"])
+    assert [task(kind).index for kind in cluster] == [2, 1, 0, None]
+    assert (task("ps").coordinator, task("ps").port) == ("m", 1)
+
+
+def test_sagemakers_hosts_sort_as_numbers():
+    hosts = sorted(f"algo-{n}" for n in range(1, 12))
+    assert detect({"SM_HOSTS": json.dumps(hosts), "SM_CURRENT_HOST": "algo-10"}).index == 9
+
+
+def test_dmlc_gives_roles_and_yields_to_an_explicit_count():
+    platform = detect(DMLC)
+    assert roles(platform) == ["scheduler", "server", "worker", "worker"]
+    assert (platform.coordinator, platform.port, platform.index) == ("job-scheduler-0", 9091, 2)
+    assert detect(DMLC, workers=2) is None
+
+
+def test_kubernetes_needs_a_size_and_finds_its_service():
+    env = {"JOB_COMPLETION_INDEX": "2", "HOSTNAME": "a-1-2.peers.team.svc.cluster.local"}
+    assert detect(env, workers=3).coordinator == "a-1-0.peers.team.svc.cluster.local"
+    assert len(detect({**env, "GLUONDIST_NODES": "4"}, workers=8).hosts) == 4
+    with pytest.raises(ClusterError, match="set GLUONDIST_NODES"):
+        detect(env)
+
+
+def test_the_meeting_place_can_be_chosen():
+    platform = detect(variables("TF_CONFIG", 1))
+    assert with_overrides(platform, {}, (4000, 4009)).port == 4000
+    moved = with_overrides(platform, {"GLUONDIST_COORDINATOR": "head:5"}, (4000, 4009))
+    assert (moved.coordinator, moved.port) == ("head", 5)
+
+
+@pytest.mark.parametrize(
+    ("flags", "index"),
+    [
+        ("--ip 127.0.0.3", 1),
+        ("--node-rank 0 -n 4", 0),
+        ("--launcher manual -n 2 --ip 127.0.0.3", 1),
+        ("", None),  # this machine is not in the file
+        ("--ip 127.0.0.3 -n 2", None),  # MXNet's own command line
+        ("--ip 127.0.0.3 --launcher ssh", None),
+        ("--ip 127.0.0.3 --sync-dst-dir there", None),
+    ],
+)
+def test_by_hand_or_ssh(tmp_path, flags, index):
+    (tmp_path / "hosts").write_text("127.0.0.2\n127.0.0.3\n")
+    platform = find_platform(options(f"-H {tmp_path}/hosts {flags} train.py"))
+    assert (
+        platform is None if index is None else (platform.name, platform.index) == (BY_HAND, index)
+    )
+
+
+@pytest.mark.parametrize(
+    ("platform", "line", "words"),
+    [
+        ("SageMaker", "train.py --kvstore mpi", "needs ranks"),
+        ("Open MPI", "-n 4 train.py --kvstore mpi", "one worker for each"),
+        ("Open MPI", "--max-restarts 1 train.py --kvstore mpi", "--launcher mpi"),
+        ("Slurm", "--sync-dst-dir there train.py", "needs ssh"),
+    ],
+)
+def test_flags_that_cannot_work_on_a_platform(platform, line, words):
+    with pytest.raises(ClusterError, match=words):
+        fit_options(detect(variables(platform, 0)), options(line))
+
+
+def test_kvstore_mpi_is_recognised_in_any_form_of_command():
+    for command in (["a.py", "--kvstore=mpi"], ["cd x && python a.py --kvstore 'mpi'"]):
+        assert parse_options(["-s", "2", *command]).num_servers == 0
+    assert not options("a.py --kvstore dist_sync --train-dir mpi").uses_mpi
+
+
+@pytest.fixture
+def ends():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        member = socket.create_connection(listener.getsockname())
+        with member, listener.accept()[0] as coordinator:
+            yield coordinator, member
+
+
+def test_a_member_refuses_a_coordinator_that_lacks_the_secret(ends):
+    coordinator, member = ends
+    coordinator.sendall(b'["gluondist 1", "job", "challenge"]\n["gluondist 1", "{}", "guess"]\n')
+    with pytest.raises(WrongSecret):
+        Handshake(member, "secret", "job").say_hello({})
+
+
+def test_a_member_keeps_out_of_another_job(ends):
+    coordinator, member = ends
+    with ThreadPoolExecutor() as pool, member:
+        pool.submit(Handshake(coordinator, "secret", "one").hear_hello)
+        with pytest.raises(OSError, match="another job"):
+            Handshake(member, "secret", "two").say_hello({})
+
+
+def test_the_manifests_fit_the_schemas_and_each_other():
+    text = (jobs.EXAMPLES / "deploy" / "kubernetes.yaml").read_text()
+    by_kind = {each["kind"]: each for each in yaml.safe_load_all(text)}
+    for manifest in by_kind.values():
+        kubernetes_validate.validate(manifest, kubernetes_validate.latest_version(), strict=True)
+    job, service = by_kind["Job"], by_kind["Service"]
+    pod = job["spec"]["template"]["spec"]
+    env = {entry["name"]: entry for entry in pod["containers"][0]["env"]}
+    size = int(env["GLUONDIST_NODES"]["value"])
+    assert job["spec"]["completions"] == job["spec"]["parallelism"] == size
+    assert pod["subdomain"] == service["metadata"]["name"]
+    assert service["spec"]["selector"] == {"job-name": job["metadata"]["name"]}
+    secret = env["GLUONDIST_SECRET"]["valueFrom"]["secretKeyRef"]
+    assert secret["name"] == by_kind["Secret"]["metadata"]["name"]
+
+    pod["subdomian"] = "misspelt"
+    with pytest.raises(kubernetes_validate.ValidationError):
+        kubernetes_validate.validate(job, kubernetes_validate.latest_version(), strict=True)
