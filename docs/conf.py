@@ -1,0 +1,36 @@
+"""Sphinx's settings. Build with `make docs`, which runs the lessons first."""
+
+import gluondist
+
+project = "gluondist"
+release = gluondist.__version__
+extensions = ["docs.site", "sphinx.ext.autodoc", "sphinx.ext.napoleon", "sphinx_copybutton"]
+
+# tools/docs/site.py hands each lesson over as a notebook that has been run already.
+nb_custom_formats = {".md": ["nbformat.reads", {"as_version": 4}]}
+nb_execution_mode = "off"
+nb_merge_streams = True
+myst_heading_anchors = 4
+highlight_language = "text"
+
+autodoc_member_order = "bysource"
+autodoc_typehints = "none"
+autodoc_inherit_docstrings = False
+napoleon_use_ivar = True
+default_role = "code"  # the docstrings mark code with single backticks
+
+html_theme = "furo"
+html_title = "gluondist"
+html_static_path = ["_static"]
+html_css_files = ["site.css"]
+html_favicon = "_static/icon.svg"
+html_copy_source = False
+html_show_copyright = False
+html_theme_options = {
+    "light_css_variables": {"color-brand-visited": "var(--color-brand-content)"},
+    "dark_css_variables": {"color-brand-visited": "var(--color-brand-content)"},
+}
+
+copybutton_selector = "div:not(.output) > div.highlight pre"
+copybutton_prompt_text = "$ "
+copybutton_line_continuation_character = "\\"

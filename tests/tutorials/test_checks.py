@@ -1,0 +1,76 @@
+"""What the docs build checks without running anything."""
+
+import re
+
+import pytest
+from docs.checks import check_pages
+from docs.commands import why_wrong
+from docs.pages import ROOT, DocsError, find_lessons
+
+EXCERPT = "<!-- excerpt: examples/distributed_training/cifar10_dist.py -->\n```python .noeval\n"
+JOIN = "job = gluondist.join(flags.kvstore, flags.devices)\n"
+
+
+def test_the_real_pages_pass():
+    check_pages(ROOT / "docs")
+
+
+@pytest.mark.parametrize(
+    ("body", "line", "problem"),
+    [
+        (f"{EXCERPT}{JOIN}store = job.shop\n```", 6, "excerpt differs"),
+        (f"{EXCERPT}store = job.store\n{JOIN}```", 4, "excerpt differs"),
+        ("<!-- excerpt: gone.py -->\n```python .noeval\nx\n```", 4, "gone.py does not exist"),
+        ("```python .noeval\nx = 1\ndef f(:\n```", 5, "does not compile"),
+        ("```console\n$ ls\n$ gluondist launch --wrokers 2 a.py\n```", 5, "--wrokers"),
+        ("```console\ngluondist plot \\\n  --wrong one\n```", 4, "--wrong"),
+        ("```bash\nls\n```", 3, "not 'bash'"),
+        ("- item\n\n  ```python\n  x = 1\n  ```", 5, "cannot be run"),
+        ("Some\n[text](02-gone.md)", 4, "dead link"),
+        ("![picture](gone.svg)", 3, "dead link"),
+        ("[source](../../Makefile)", 3, "leaves the site"),
+    ],
+)
+def test_a_fault_is_reported_with_its_file_and_line(tmp_path, body, line, problem):
+    (tmp_path / "tutorials").mkdir()
+    (tmp_path / "tutorials/01-a.md").write_text(f"# A\n\n{body}\n")
+    with pytest.raises(DocsError, match=rf"01-a\.md:{line}: .*{problem}"):
+        check_pages(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("command", "right", "wrong"),
+    [
+        ("python tools/launch.py {} a.py", "-n 2", "-n two"),
+        ("gluondist launch -n 2 cifar10_dist.py {}", "--data digits", "--dataset digits"),
+        ("gluondist launch -n 2 'python cifar10_dist.py {}'", "--epochs 1", "--recipe slow"),
+        ("A=1 srun -N 2 gluondist launch {} a.py | tee log", "--env TOKEN", "--environment X"),
+        ("python tools/testcluster.py -- gluondist doctor {}", "-H $HOSTS", "--hots x"),
+        ("cd x && make {} MXNET=cpu  # it's a comment", "setup", "set-up"),
+    ],
+)
+def test_flags_are_checked_however_the_command_is_wrapped(command, right, wrong):
+    assert why_wrong(command.format(right)) is None
+    assert why_wrong(command.format(wrong))
+
+
+def test_finding_no_lesson_is_an_error(tmp_path):
+    with pytest.raises(DocsError, match="no lesson matches"):
+        find_lessons(tmp_path)
+
+
+@pytest.mark.parametrize("lesson", find_lessons(ROOT / "docs"), ids=lambda path: path.stem)
+def test_every_lesson_has_its_parts(lesson):
+    text = lesson.read_text()
+    for part in ("**You will learn**", "**It runs**", "](pictures/", "## Summary", "## Exercises"):
+        assert part in text
+    assert f"(tutorials/{lesson.name})" in (ROOT / "docs/index.md").read_text()
+
+
+def test_the_messages_that_lesson_10_explains_are_the_real_ones():
+    lesson = (ROOT / "docs/tutorials/10-troubleshooting.md").read_text()
+    table = lesson.partition("These come from gluondist")[2].partition("from MXNet itself")[0]
+    messages = re.findall(r"^\| `(.+?)` \|", table, re.MULTILINE)
+    source = "".join(path.read_text() for path in (ROOT / "src").rglob("*.py"))
+    assert messages
+    assert [message for message in messages if message not in source] == []

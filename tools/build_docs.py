@@ -1,0 +1,69 @@
+"""Checks the docs, runs the lessons, and writes build/html and build/notebooks.
+
+In a lesson, a `python` fence is a cell and is run. A `python .noeval` fence is only compiled. The
+flags in a `console` fence must parse, and a `console .run` fence is run too. A fence that follows
+`<!-- excerpt: FILE -->` must equal some lines of that file.
+"""
+
+from __future__ import annotations
+
+import argparse
+import sys
+import zipfile
+from pathlib import Path
+
+from docs.checks import check_pages
+from docs.pages import ROOT, DocsError, find_lessons
+from docs.site import build_site
+
+from docs import cache, notebooks
+
+
+def build_docs(docs: Path, build: Path, only: list[str] | None = None) -> None:
+    pages = find_lessons(docs)
+    for name in only or ():
+        if not any(page.name.startswith(name) for page in pages):
+            raise DocsError(f"{docs}: no lesson's name starts with {name}")
+    check_pages(docs)  # first, because it takes a moment and the lessons take minutes
+    for page in pages:
+        if only is None or page.name.startswith(tuple(only)):
+            print(f"{page.name}: ", end="", flush=True)
+            seconds = cache.refresh(page, build / "lessons")
+            print("unchanged" if seconds is None else f"ran in {seconds:.0f} s")
+
+    lessons = {page: cache.executed(page, build / "lessons") for page in pages}
+    build_site(docs, build)
+    folder, downloads = build / "notebooks", build / "html" / "notebooks"
+    notebooks.write_folder(lessons, docs, folder)
+    for page, notebook in lessons.items():
+        notebooks.write_alone(notebook, page, docs, downloads / f"{page.stem}.ipynb")
+    with zipfile.ZipFile(downloads / "gluondist-notebooks.zip", "w", zipfile.ZIP_DEFLATED) as zip_:
+        for file in [
+            *(folder / f"{page.stem}.ipynb" for page in pages),
+            *folder.glob("pages/**/*"),
+        ]:
+            zip_.write(file, file.relative_to(build))
+    print(f"the site is {build / 'html' / 'index.html'}; the notebooks are in {folder}")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--docs", type=Path, default=ROOT / "docs", metavar="DIR")
+    parser.add_argument("--build", type=Path, default=ROOT / "build", metavar="DIR")
+    parser.add_argument(
+        "--only",
+        nargs="*",
+        metavar="NN",
+        help="run only these lessons; the others keep their last outputs, current or not",
+    )
+    return parser
+
+
+if __name__ == "__main__":
+    flags = build_parser().parse_args()
+    try:
+        build_docs(flags.docs, flags.build, flags.only)
+    except DocsError as error:
+        sys.exit(f"\n{error}")

@@ -1,0 +1,82 @@
+"""Keeps each lesson's outputs until its code, or the code that it uses, changes.
+
+Prose is no part of the key, so rewording a lesson runs nothing.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import shutil
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import nbformat
+from gluondist.data import cache_folder
+
+from .lessons import code_cells, read_lesson, run_lesson
+from .pages import ROOT, DocsError, fences
+
+
+def refresh(page: Path, cache: Path) -> float | None:
+    """Run the lesson unless its outputs are current. Returns the seconds, if it ran."""
+    file, code = cache / f"{page.stem}.json", _code_of(page)
+    key = {"code": code, "uses": _hash_of_files(_files_used_by(code))}
+    if file.is_file() and json.loads(file.read_text())["key"] == {**key, **_machine(code)}:
+        return None
+    started = time.monotonic()
+    outputs = run_lesson(page)
+    seconds = time.monotonic() - started
+    cache.mkdir(parents=True, exist_ok=True)
+    # The machine is looked at afterwards, since the lesson may have downloaded its data.
+    entry = {"key": {**key, **_machine(code)}, "seconds": seconds, "outputs": outputs}
+    file.with_suffix(".part").write_text(json.dumps(entry))
+    file.with_suffix(".part").replace(file)
+    return seconds
+
+
+def executed(page: Path, cache: Path) -> Any:
+    """The lesson as it is written now, with the outputs of its last run."""
+    file = cache / f"{page.stem}.json"
+    entry = json.loads(file.read_text()) if file.is_file() else None
+    if entry is None or entry["key"]["code"] != _code_of(page):
+        raise DocsError(f"{page}: its cells have not been run as they now stand; run `make docs`")
+    notebook = read_lesson(page)
+    for index, cell in enumerate(code_cells(notebook)):
+        cell.outputs = nbformat.from_dict(entry["outputs"][index])  # type: ignore[no-untyped-call]
+        cell.execution_count = index + 1
+    return notebook
+
+
+def _code_of(page: Path) -> str:
+    runnable = (f for f in fences(page) if f.words in (["python"], ["console", ".run"]))
+    return "".join(f"```{fence.words[0]}\n{fence.code}" for fence in runnable)
+
+
+def _files_used_by(code: str) -> list[Path]:
+    files = [ROOT / "uv.lock", ROOT / "tools/docs/lessons.py", *(ROOT / "src").rglob("*.py")]
+    examples = (ROOT / "examples").rglob("*")
+    files += [path for path in examples if path.is_file() and path.name in code]
+    if "practice_cluster" in code:
+        files += (ROOT / "tools").glob("testcluster.*")
+    return sorted(files)
+
+
+def _hash_of_files(files: list[Path]) -> str:
+    return hashlib.sha256(b"\0".join(path.read_bytes() for path in files)).hexdigest()
+
+
+def _machine(code: str) -> dict[str, Any]:
+    """What decides which data a lesson uses, and which of its cells can run."""
+    path = f"{os.environ['PATH']}:/usr/sbin:/sbin"
+    facts = {
+        "python": sys.version,
+        "ci": bool(os.environ.get("CI")),
+        "programs": [bool(shutil.which(name, path=path)) for name in ("sshd", "rsync", "mpirun")],
+    }
+    if '"cifar10"' in code:
+        facts["cifar10"] = (cache_folder() / "cifar-10-batches-bin").is_dir()
+    return facts

@@ -1,0 +1,67 @@
+"""Builds the site with Sphinx. It is also the Sphinx extension that supplies the lessons."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from myst_nb.sphinx_ import Parser
+from myst_parser.parsers.sphinx_ import MystParser
+from nbformat import writes
+from sphinx.application import Sphinx
+
+from .cache import executed
+from .pages import LESSONS, ROOT, DocsError
+
+DOWNLOADS = (
+    '<p class="downloads"><a href="../notebooks/{name}.ipynb" download>Download this notebook</a>'
+    '<a href="../notebooks/gluondist-notebooks.zip" download>All notebooks (zip)</a></p>'
+)
+
+
+def build_site(docs: Path, build: Path) -> None:
+    """Any warning is an error. Sphinx names the Markdown file and line."""
+    shutil.rmtree(build / "html", ignore_errors=True)
+    command = [sys.executable, "-m", "sphinx", "--quiet", "--fail-on-warning", "--fresh-env"]
+    command += ["--conf-dir", str(ROOT / "docs"), "--doctree-dir", str(build / "doctrees")]
+    command += ["--no-color", "--define", f"lesson_cache={(build / 'lessons').resolve()}"]
+    result = subprocess.run(
+        [*command, str(docs), str(build / "html")],
+        env={**os.environ, "PYTHONPATH": str(ROOT / "tools")},
+        capture_output=True,
+        text=True,
+    )
+    if result.returncode != 0:
+        raise DocsError((result.stdout + result.stderr).strip())
+
+
+class PageParser(Parser):
+    """Reads a lesson as its executed notebook, and any other page as plain Markdown."""
+
+    def parse(self, inputstring: str, document: Any) -> None:
+        env = document.settings.env
+        page = Path(env.doc2path(env.docname))
+        if page.match(LESSONS):
+            notebook = executed(page, Path(env.config.lesson_cache))
+            # myst-nb counts lines from 1, and then the Markdown parser adds 1 again.
+            notebook.metadata.source_map = [line - 1 for line in notebook.metadata.source_map]
+            super().parse(writes(notebook), document)  # type: ignore[no-untyped-call]
+        else:
+            MystParser.parse(self, inputstring, document)
+
+
+def _add_downloads(app: Sphinx, name: str, template: str, context: Any, tree: Any) -> None:
+    if Path(f"{name}.md").match(LESSONS):
+        links = DOWNLOADS.format(name=Path(name).name)
+        context["body"] = context["body"].replace("</h1>", f"</h1>{links}", 1)
+
+
+def setup(app: Sphinx) -> None:
+    app.setup_extension("myst_nb")
+    app.add_config_value("lesson_cache", "", "env")
+    app.add_source_parser(PageParser, override=True)
+    app.connect("html-page-context", _add_downloads)
