@@ -3,6 +3,9 @@
 # The engine's build: cpu, cu117 or cu112. Later commands keep the last choice.
 MXNET ?= $(or $(patsubst .venv/.ready-%,%,$(wildcard .venv/.ready-*)),cpu)
 PYTHON ?= python3
+DATA = cifar10
+ONLY =
+RUNS = runs
 BIN := .venv/bin
 READY := .venv/.ready-$(MXNET)
 EXAMPLES := examples/distributed_training
@@ -13,7 +16,7 @@ demo: $(READY)
 	@if $(BIN)/gluondist data cifar10; then data=cifar10; else data=digits; \
 	  echo; echo "CIFAR-10 cannot be had, so this demo trains on the built-in digits."; echo; fi; \
 	set -x; $(BIN)/python tools/launch.py -n 2 $(EXAMPLES)/cifar10_dist.py \
-	  --data $$data --train-dir runs/demo-$$data --start-new-model
+	  --data $$data --train-dir $(RUNS)/demo-$$data --start-new-model
 
 setup: $(READY)
 
@@ -31,5 +34,23 @@ test: lint
 docs: $(READY)
 	$(BIN)/python tools/build_docs.py
 
+# A copy, so that the next `make docs` does not overwrite what you change in the notebooks.
+lab: docs
+	@test -x $(BIN)/jupyter-lab || $(PYTHON) tools/setup_env.py $(MXNET) lab
+	mkdir -p runs/lab && cp -ru build/notebooks/pages runs/lab
+	for notebook in build/notebooks/*.ipynb; do test -e runs/lab/$${notebook##*/} || cp $$notebook runs/lab; done
+	$(BIN)/jupyter-lab runs/lab
+
+# DATA=digits runs the same cases on the built-in data. ONLY picks cases, as pytest's -k does.
+NIGHTLY = NIGHTLY_DATA=$(DATA) $(BIN)/pytest tests/nightly -v -k "$(ONLY)" \
+  --junitxml=build/nightly/junit.xml -o junit_family=xunit1
+
 nightly: $(READY)
-	$(BIN)/pytest tests/nightly
+	$(NIGHTLY) -m "not long"
+
+nightly-full: $(READY)
+	$(NIGHTLY)
+
+# BENCH=--all adds the long cases; BENCH=--help lists them.
+bench: $(READY)
+	$(BIN)/python tools/benchmark.py $(BENCH)

@@ -1,0 +1,42 @@
+"""Every mode reaches its accuracy by real cooperation, and the same checks catch sabotage."""
+
+import pytest
+
+from support.accuracy import CASES, LONG_CASES, Case, check, floor_of, run_case
+from support.jobs import needs_mpi
+
+pytestmark = pytest.mark.timeout(4000)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [*CASES, *(pytest.param(case, marks=pytest.mark.long) for case in LONG_CASES)],
+    ids=lambda case: case.name.replace(" ", "-"),
+)
+def test_accuracy(launch, tmp_path, request, record_property, case):
+    needs_mpi(case.name)
+    cluster = request.getfixturevalue("cluster") if "HOSTS" in case.launcher else None
+    seconds = 3600 if case in LONG_CASES else 600
+    result = run_case(launch, case, tmp_path / "run", cluster=cluster, seconds=seconds)
+    print(result.output)
+    record_property("floor", floor_of(case))
+    if (result.folder / "metrics.jsonl").exists():
+        record_property("curve", [(line["seconds"], line["accuracy"]) for line in result.history])
+    check(result, case, floor_of(case))
+
+
+@pytest.mark.parametrize(
+    ("sabotage", "complaint"),
+    [
+        ("no gradient exchange", "weights differ"),
+        ("the same shard", "examples overlap"),
+        ("scrambled labels", "below the floor"),
+        ("a hang", "no worker made progress"),
+    ],
+)
+def test_sabotage_is_caught(launch, tmp_path, sabotage, complaint):
+    case = Case("2 workers", "-n 2 --stall-timeout 5")
+    result = run_case(launch, case, tmp_path / "run", sabotage=sabotage)
+    print(result.output)
+    with pytest.raises(AssertionError, match=complaint):
+        check(result, case, floor_of(case))
