@@ -1,0 +1,1 @@
+"""The benchmark's parts. `tools/benchmark.py` runs them."""

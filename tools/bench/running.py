@@ -1,0 +1,91 @@
+"""Runs and times commands, and sums up repeated measurements."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from testcluster import Cluster
+
+ROOT = Path(__file__).resolve().parents[2]
+PROGRAMS = Path(__file__).with_name("programs")
+LAUNCH = [sys.executable, ROOT / "tools" / "launch.py"]
+EXAMPLE = ROOT / "examples" / "distributed_training" / "cifar10_dist.py"
+TORCH = ROOT / "build" / "torch-env"
+TORCH_VERSION = "2.13.0"
+
+Figures = dict[str, Any]
+
+
+def run(command: Sequence[object], limit: float = 600, **env: str) -> tuple[float, str]:
+    """The command's wall time and output. It must succeed."""
+    # timeout(1) sends SIGTERM, which lets a launcher clean up.
+    argv = ["timeout", str(limit), *map(str, command)]
+    started = time.perf_counter()
+    done = subprocess.run(argv, env={**os.environ, **env}, capture_output=True, text=True)
+    seconds = time.perf_counter() - started
+    if done.returncode != 0:
+        sys.exit(f"{' '.join(argv)} failed:\n{done.stdout}{done.stderr}")
+    return seconds, done.stdout
+
+
+def result_of(output: str) -> Any:
+    return json.loads(re.findall(r"result ([\[\d][\d.e, \]-]*)", output)[0])
+
+
+def train(
+    workers: int, *flags: object, cluster: Cluster | None = None, limit: float = 600, **env: str
+) -> Figures:
+    """One run of the example: its summary, its history and the whole command's wall time."""
+    with tempfile.TemporaryDirectory() as folder:
+        hosts = ["-H", cluster.hostfile] if cluster else []
+        command = [*LAUNCH, "-n", workers, *hosts, EXAMPLE, "--train-dir", folder, *flags]
+        seconds, _ = run(cluster.command(command) if cluster else command, limit, **env)
+        lines = Path(folder, "metrics.jsonl").read_text().splitlines()
+        summary = json.loads(Path(folder, "summary.json").read_text())
+    return {**summary, "wall": seconds, "history": [json.loads(line) for line in lines]}
+
+
+def spread(values: Sequence[float]) -> Figures:
+    return {
+        "median": statistics.median(values),
+        "min": min(values),
+        "max": max(values),
+        "runs": len(values),
+    }
+
+
+def alternately(rounds: int, contenders: Mapping[str, Callable[[], float]]) -> Figures:
+    """One measurement of each in turn, so that the machine's moods fall on all alike."""
+    rows = [[measure() for measure in contenders.values()] for _ in range(rounds)]
+    return dict(zip(contenders, map(spread, zip(*rows, strict=True)), strict=True))
+
+
+def torchrun() -> list[object]:
+    """PyTorch gets an environment of its own: GluonCV refuses to import beside it."""
+    if not (TORCH / "bin" / "torchrun").exists():
+        print(f"installing PyTorch {TORCH_VERSION} in {TORCH}", flush=True)
+        run([sys.executable, "-m", "venv", TORCH])
+        run([TORCH / "bin" / "pip", "install", f"torch=={TORCH_VERSION}", "numpy"], limit=3600)
+
+    return [
+        TORCH / "bin" / "torchrun",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={free_port()}",
+    ]
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return int(server.getsockname()[1])

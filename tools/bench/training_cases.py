@@ -1,0 +1,137 @@
+"""How fast, how accurate and how large training is."""
+
+from __future__ import annotations
+
+import statistics
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from shutil import which
+
+from testcluster import Cluster
+
+from .running import (
+    EXAMPLE,
+    LAUNCH,
+    PROGRAMS,
+    ROOT,
+    Figures,
+    alternately,
+    result_of,
+    run,
+    spread,
+    torchrun,
+    train,
+)
+
+BATCH = 256  # the quick recipe's
+PEAK_MEMORY = (
+    "import re, runpy, sys; sys.argv.pop(0); runpy.run_path(sys.argv[0], run_name='__main__'); "
+    r"print('result', re.search(r'VmHWM:\s*(\d+)', open('/proc/self/status').read())[1])"
+)
+
+
+def throughput(rounds: int) -> Figures:
+    """Pictures a second over an epoch of the quick recipe, on two workers."""
+
+    def side_by_side() -> float:
+        half = partial(train, 1, "--batch-size", BATCH // 2, "--epochs", 0.5, OMP_NUM_THREADS="1")
+        with ThreadPoolExecutor(2) as pool:
+            return float(sum(r["images_per_second"] for r in pool.map(lambda _: half(), "ab")))
+
+    def pytorch() -> float:
+        command = [*torchrun(), PROGRAMS / "torch_peer.py", BATCH]
+        return float(
+            result_of(run(command, PYTHONPATH=str(ROOT / "src"), GLOO_SOCKET_IFNAME="lo")[1])
+        )
+
+    contenders = {
+        "gluondist": lambda: train(2)["images_per_second"],
+        "two one-worker jobs side by side": side_by_side,
+        "plain gluon.Trainer": lambda: result_of(
+            run([*LAUNCH, "-n", 2, PROGRAMS / "gluon_peer.py"])[1]
+        ),
+        "PyTorch DDP": pytorch,
+    }
+    if which("mpirun"):
+        contenders["gluondist, mpi"] = lambda: train(2, "--kvstore", "mpi")["images_per_second"]
+    return alternately(rounds, contenders)
+
+
+def recipe(name: str, seeds: int) -> Figures:
+    """The whole command with two workers, once for each seed."""
+    runs = [train(2, "--recipe", name, "--seed", seed, limit=36_000) for seed in range(seeds)]
+    figures: Figures = {
+        "wall": spread([one["wall"] for one in runs]),
+        "history": runs[0]["history"],
+    }
+    for key in ("accuracy", "accuracy_unmirrored"):
+        values = [one[key] for one in runs]
+        figures[key] = {**spread(values), "mean": statistics.mean(values)}
+    return figures
+
+
+def memory() -> Figures:
+    """The leader's peak resident memory in MB, the mapped data set included."""
+
+    def peak(epochs: int) -> float:
+        with tempfile.TemporaryDirectory() as folder:
+            example = [EXAMPLE, "--train-dir", folder, "--epochs", epochs]
+            _, output = run([*LAUNCH, "-n", 2, sys.executable, "-c", PEAK_MEMORY, *example])
+        return (
+            float(
+                result_of(output.partition("[worker 0] done")[2].replace("[worker 1] result", ""))
+            )
+            * 1.024e-3
+        )
+
+    return {"1 epoch": spread([peak(1)]), "10 epochs": spread([peak(10)])}
+
+
+def curves() -> Figures:
+    """Accuracy against time, with one core a worker, as if each had a machine of its own."""
+    flags = ["--validate-every", 0.2]
+    found = {f"{n} worker{'s' * (n > 1)}": train(n, *flags, OMP_NUM_THREADS="1") for n in (1, 2)}
+    with Cluster(2) as cluster:
+        found.update(
+            {f"{n} host{'s' * (n > 1)}": train(n, *flags, cluster=cluster) for n in (1, 2)}
+        )
+    return {name: one["history"] for name, one in found.items()}
+
+
+def slow_link() -> Figures:
+    """Pictures a second on two hosts at 100 Mbit/s, after a first stretch that sets the keys up."""
+    figures = {}
+    with Cluster(2, rate="100mbit") as cluster:
+        for model, batch, steps in (("cifar_resnet20_v1", 16, 30), ("resnet18_v1", 64, 2)):
+            part = steps * batch / 1438  # of an epoch of the digits, which are the same size
+            flags = [
+                "--data",
+                "digits",
+                "--recipe",
+                "classic",
+                "--model",
+                model,
+                "--batch-size",
+                batch,
+            ]
+            flags += ["--epochs", 2 * part, "--validate-every", part]
+            for compression in ("none", "fp16", "2bit"):
+                history = train(2, *flags, "--compression", compression, cluster=cluster)["history"]
+                figures[f"{model}, batch {batch}, {compression}"] = spread(
+                    [history[1]["images_per_second"]]
+                )
+    return figures
+
+
+def step_cost() -> Figures:
+    """Milliseconds to add up the gradients, over loopback."""
+    sizes, figures = (100_000, 1_000_000, 10_000_000), {}
+    for workers, servers in ((2, 1), (2, 2), (4, 1), (4, 4), (8, 1), (8, 4)):
+        _, output = run([*LAUNCH, "-n", workers, "-s", servers, PROGRAMS / "step_cost.py", *sizes])
+        for size, seconds in zip(sizes, result_of(output), strict=True):
+            figures[f"{workers} workers, {servers} servers, {size:,} weights"] = spread(
+                [1000 * seconds]
+            )
+    return figures

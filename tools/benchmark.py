@@ -1,0 +1,93 @@
+"""The benchmark behind `make bench`. It needs CIFAR-10 and an otherwise idle machine.
+
+It writes results.json and plots to build/bench, keeping the figures of cases that it did not run.
+"""
+
+from __future__ import annotations
+
+import argparse
+import datetime
+import json
+import os
+import platform
+import re
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from bench import launcher_cases, training_cases
+from bench.running import ROOT, Figures
+from gluondist.plots import compare_runs
+from testcluster import Unavailable
+
+OUTPUT = ROOT / "build" / "bench"
+USUAL: dict[str, Callable[[], Figures]] = {
+    "quick": lambda: training_cases.recipe("quick", seeds=5),
+    "throughput": lambda: training_cases.throughput(rounds=3),
+    "startup": lambda: launcher_cases.startup(rounds=5),
+    "curves": training_cases.curves,
+}
+LONG: dict[str, Callable[[], Figures]] = {
+    "memory": training_cases.memory,
+    "step-cost": training_cases.step_cost,
+    "slow-link": training_cases.slow_link,
+    "classic": lambda: training_cases.recipe("classic", seeds=1),
+    "accurate": lambda: training_cases.recipe("accurate", seeds=2),
+}
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in {**USUAL, **LONG}:
+        parser.add_argument(f"--{name}", dest="cases", action="append_const", const=name)
+    parser.add_argument("--all", action="store_true", help=f"(default: {', '.join(USUAL)})")
+    return parser
+
+
+def hardware() -> str:
+    model = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
+    return f"{len(os.sched_getaffinity(0))} cores of {model}, Python {platform.python_version()}"
+
+
+def lines(figures: Figures) -> Iterator[str]:
+    for name, figure in figures.items():
+        if isinstance(figure, dict):
+            low, middle, high = (f"{figure[key]:.5g}" for key in ("min", "median", "max"))
+            yield f"  {name:44} {middle:>8}  ({low} to {high} in {figure['runs']})"
+
+
+def draw(results: Figures) -> None:
+    if "curves" in results:
+        compare_runs(results["curves"]["figures"]).savefig(OUTPUT / "workers.png")
+    ran = [name for name in ("quick", "accurate", "classic") if name in results]
+    if ran:
+        histories = {name: results[name]["figures"]["history"] for name in ran}
+        figure = compare_runs(histories)
+        figure.axes[0].set(xlim=(1, None), xscale="log")
+        figure.savefig(OUTPUT / "recipes.png")
+
+
+def main() -> None:
+    flags, cases, file = build_parser().parse_args(), {**USUAL, **LONG}, OUTPUT / "results.json"
+    OUTPUT.mkdir(parents=True, exist_ok=True)
+    results = json.loads(file.read_text()) if file.exists() else {}
+    for name in cases if flags.all else flags.cases or USUAL:
+        print(name, flush=True)
+        try:
+            figures = cases[name]()
+        except Unavailable as reason:
+            print(f"  not run: {reason}", file=sys.stderr)
+            continue
+        print(*lines(figures), sep="\n", flush=True)
+        results[name] = {
+            "date": str(datetime.date.today()),
+            "hardware": hardware(),
+            "figures": figures,
+        }
+        file.write_text(json.dumps(results, indent=1) + "\n")
+    draw(results)
+    print(f"the figures and plots are in {OUTPUT}")
+
+
+if __name__ == "__main__":
+    main()
