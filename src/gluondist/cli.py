@@ -22,6 +22,7 @@ def build_parser() -> argparse.ArgumentParser:
     data = commands.add_parser("data", help="fetch or read a data set, and describe it")
     data.add_argument("source", nargs="?", default="cifar10", help="cifar10, digits or a path")
     data.add_argument("--picture-size", type=int, default=32, metavar="N")
+    data.add_argument("--check", action="store_true", help="also read every picture")
     data.set_defaults(run=describe_data)
 
     plot = commands.add_parser("plot", help="draw runs' validation accuracy against time")
@@ -55,6 +56,9 @@ def describe_data(flags: argparse.Namespace) -> None:
 
     try:
         data = load(flags.source, flags.picture_size)
+        for part in (data.train, data.validation) if flags.check else ():
+            for index in range(len(part)):
+                part.picture(index)
     except DataError as error:
         raise ValueError(error) from None
     print(

@@ -86,7 +86,7 @@ def test_it_never_switches_data_by_itself(launch, tmp_path):
     assert not (tmp_path / "runs").exists()
 
 
-def test_a_folder_of_pictures_and_then_a_broken_one(launch, tmp_path):
+def test_a_folder_of_pictures_and_then_a_broken_one(launch, tmp_path, capsys):
     random = np.random.RandomState(0)
     for channel, name in enumerate(["red", "green", "blue"]):
         (tmp_path / "colours" / name).mkdir(parents=True)
@@ -99,6 +99,8 @@ def test_a_folder_of_pictures_and_then_a_broken_one(launch, tmp_path):
     assert summary(tmp_path / "runs/colours-quick")["accuracy"] == 1
     broken = tmp_path / "colours/green/7.png"
     broken.write_bytes(broken.read_bytes()[:200])
+    assert cli.main(["data", str(tmp_path / "colours"), "--check"]) == 1
+    assert "green/7.png" in capsys.readouterr().err
     assert "green/7.png" in launch(*arguments, "--start-new-model").ends_with(1).output
 
 

@@ -51,8 +51,8 @@ def write_report(page, data, reports, not_run):
         f'<!doctype html><html lang="en"><meta charset="utf-8"><style>{STYLE}</style>',
         '<meta name="viewport" content="width=device-width"><title>gluondist nightly</title>',
         f"<h1>gluondist nightly, on {escape(data)}</h1>",
-        f"<p>{datetime.datetime.now().astimezone():%Y-%m-%d %H:%M %Z}: {len(rows) - failures} passed, "
-        f"{failures} failed, {len(not_run)} not run.</p>",
+        f"<p>{datetime.datetime.now().astimezone():%Y-%m-%d %H:%M %Z}: "
+        f"{len(rows) - failures} passed, {failures} failed, {len(not_run)} not run.</p>",
         _table(["case", "result", "accuracy", "floor", "time"], rows),
         *(["<h2>Accuracy against time</h2>", _plot(curves)] if curves else []),
         *(["<h2>Failures</h2>", *logs] if logs else []),

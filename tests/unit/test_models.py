@@ -3,7 +3,9 @@ import mxnet as mx
 import numpy as np
 import pytest
 from gluondist import TrainingError
+from gluondist.data import load
 from gluondist.train.devices import choose_devices
+from gluondist.train.export import export_model
 from gluondist.train.models import SmoothedCrossEntropy, build_model
 from gluondist.train.muon import NEWTON_SCHULZ
 from gluondist.train.recipes import RECIPES, choose_recipe
@@ -28,6 +30,15 @@ def test_models_have_the_right_class_count(name):
 def test_a_model_that_cannot_work_says_why(name, message):
     with pytest.raises(TrainingError, match=message):
         build_model(name, 10, SAMPLE, [mx.cpu()])
+
+
+def test_the_export_validates_as_training_did(tmp_path):
+    net = build_model("accuratenet", 10, SAMPLE, [mx.cpu()])
+    mirrored = (net(nd.array(SAMPLE)) + net(nd.array(SAMPLE[..., ::-1]))).asnumpy() / 2
+    export_model(tmp_path, net, load("digits"), RECIPES["accurate"])
+    symbol, weights = str(tmp_path / "model-symbol.json"), str(tmp_path / "model-0000.params")
+    scores = gluon.SymbolBlock.imports(symbol, ["data"], weights)(nd.array(SAMPLE))
+    assert np.allclose(scores.asnumpy(), mirrored, atol=1e-5)
 
 
 def test_smoothed_loss_is_gluons_on_a_smoothed_target():

@@ -3,7 +3,6 @@
 import ast
 import subprocess
 import sys
-
 from pathlib import Path
 
 import numpy

@@ -42,6 +42,7 @@ class Checkpoints:
 
     Attributes:
         notes: JSON data of your own, saved and restored with the rest.
+        seconds_saving: how long this worker has spent in `save`.
     """
 
     def __init__(
@@ -60,6 +61,7 @@ class Checkpoints:
         self.settings = json.loads(json.dumps(settings or {}))
         self.seconds, self.seed = seconds, seed
         self.notes: dict[str, Any] = {}
+        self.seconds_saving = 0.0
         self._last_saved = time.monotonic()
         self._lock: IO[str] | None = None
         if trainer and engine.updates_on_store(trainer):
@@ -109,10 +111,11 @@ class Checkpoints:
 
     def save(self, step: int) -> None:
         """Save now. `step` is the number of steps done; call it at the same step on all workers."""
-        own = archive.pack(state.worker_state_of(self.net, self.trainer))
-        workers = self.job.gather(own)
+        started = time.perf_counter()
+        workers = self.job.gather(self._own_state())
         self._on(self.job.leader, lambda: self._write(step, workers))
         self._reseed(step)
+        self.seconds_saving += time.perf_counter() - started
 
     def save_if_due(self, step: int) -> None:
         """Call it after every step. It saves when `seconds` have passed since the last time."""
@@ -121,7 +124,7 @@ class Checkpoints:
         is_due = self.job.is_leader and time.monotonic() - self._last_saved >= self.seconds
         if self.job.is_async:  # the leader saves alone, so that nobody waits for anybody
             if is_due:
-                self._write(step, [archive.pack(state.worker_state_of(self.net, self.trainer))])
+                self._write(step, [self._own_state()])
         elif self.job.sum(is_due):
             self.save(step)
         else:
@@ -144,6 +147,9 @@ class Checkpoints:
         if isinstance(result, str):
             raise TrainingError(result)
         return result
+
+    def _own_state(self) -> bytes:
+        return archive.pack(state.worker_state_of(self.net, self.trainer))
 
     def _claim(self, start_new: bool) -> None:
         self._lock = folder.lock(self.path)

@@ -25,7 +25,10 @@ class Job:
     """This worker's view of the job. `join` makes it.
 
     `barrier`, `sum`, `mean`, `broadcast` and `gather` are collective: every worker must call
-    them, in the same order. They work in every mode, and beside any trainer.
+    them, in the same order. They work in every mode, and beside any trainer. Unless a synchronous
+    `gluondist.Trainer` exists, each call leaves its values in the servers' memory for good, so
+    call them once an epoch rather than once a step. Keys of your own in `store` must be integers
+    below 100,000.
 
     Attributes:
         store: MXNet's kvstore; a local one when the script runs alone.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import time
 from importlib.util import find_spec
@@ -50,7 +51,13 @@ class Report:
         self.step, self.notes = first_step, checkpoints.notes
         self.history: list[dict[str, Any]] = self.notes.setdefault("history", [])
         self.losses: list[list[float]] = self.notes.setdefault("losses", [])
+        self._checkpoints = checkpoints
         self._board: Any = None
+        if first_step >= self.steps and first_step not in [line["step"] for line in self.history]:
+            raise TrainingError(
+                f"{self.folder} is at step {first_step}, and this run has only {self.steps}. "
+                "Ask for more epochs, or pass --start-new-model."
+            )
         self._earlier_seconds = self.notes.get("seconds", 0.0)
         workers = f"{self.job.size} worker{'s' * (self.job.size > 1)}"
         self.title = f"{recipe.model} on {data.name}, {workers}"
@@ -66,16 +73,21 @@ class Report:
     def _restart_clocks(self) -> None:
         self._loss, self._pictures, self._seconds = 0.0, 0, 0.0
         self._waited_before = self.trainer.seconds_waiting
-        self._since = time.perf_counter()
+        self._since = self._training_clock()
+
+    def _training_clock(self) -> float:
+        return time.perf_counter() - self._checkpoints.seconds_saving
 
     def stepped(self, step: int, losses: list[nd.NDArray]) -> None:
         """After each step, with every device's loss for each of its pictures."""
         loss, pictures = sum(float(part.asnumpy().sum()) for part in losses), sum(map(len, losses))
-        if loss != loss:
-            raise TrainingError(f"the loss became NaN at step {step}. Try a lower learning rate.")
+        if not math.isfinite(loss):
+            raise TrainingError(
+                f"the loss became {loss} at step {step}. Try a lower learning rate."
+            )
         self.step = step
         self._loss, self._pictures = self._loss + loss, self._pictures + pictures
-        self._seconds = time.perf_counter() - self._since
+        self._seconds = self._training_clock() - self._since
         self.notes["seconds"] = self._earlier_seconds + seconds_since_process_start()
         if self._progress:
             self._progress.update(step, loss / pictures)
@@ -91,13 +103,13 @@ class Report:
             "dataset": self.data.name,
             "epoch": round(self.step / self.steps_per_epoch, 3),
             "step": self.step,
-            "loss": loss / max(pictures, 1),
+            "loss": loss / pictures,
             "accuracy": right / validated,
             "accuracy_unmirrored": right_unmirrored / validated,
             "validated": int(validated),
             "images": int(pictures),
-            "images_per_second": pictures and pictures / (seconds / self.job.size),
-            "waiting": pictures and waited / seconds,
+            "images_per_second": pictures / (seconds / self.job.size),
+            "waiting": waited / seconds,
             "seconds": self._earlier_seconds + seconds_since_process_start(),
         }
         self.history.append(line)
@@ -123,8 +135,8 @@ class Report:
 
         with writing(self.folder / "accuracy.png") as path:
             one_run(self.title, self.history, self.losses).savefig(path)
-        last, trained = self.history[-1], [line for line in self.history if line["images"]]
-        images = sum(line["images"] for line in trained)
+        last, images = self.history[-1], sum(line["images"] for line in self.history)
+        seconds = sum(line["images"] / line["images_per_second"] for line in self.history)
         summary = {
             "format_version": 1,
             "dataset": self.data.name,
@@ -137,8 +149,7 @@ class Report:
             "accuracy_unmirrored": last["accuracy_unmirrored"],
             "validated": last["validated"],
             "seconds": last["seconds"],
-            "images_per_second": images
-            / sum(x["images"] / x["images_per_second"] for x in trained),
+            "images_per_second": images / seconds,
             "weights_sha256": weights_sha256(self.net.collect_params().values()),
         }
         with writing(self.folder / "summary.json") as path:
