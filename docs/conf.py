@@ -12,6 +12,8 @@ nb_execution_mode = "off"
 nb_merge_streams = True
 myst_heading_anchors = 4
 highlight_language = "text"
+pygments_dark_style = "github-dark"
+smartquotes = False  # it would turn the -- of a flag into a dash
 
 autodoc_member_order = "bysource"
 autodoc_typehints = "none"
