@@ -79,6 +79,23 @@ def test_variables_and_devices_by_role(launch):
     ]
 
 
+def test_pushes_that_are_still_queued_at_exit_arrive(launch, tmp_path):
+    script = write_script(
+        tmp_path,
+        """
+        import mxnet as mx
+        store = mx.kv.create("dist_sync")
+        store.init(0, total := mx.nd.ones(2))
+        for _ in range(300):
+            store.push(0, mx.nd.ones(2))
+            store.pull(0, total)
+        if store.rank == 0:
+            print(total.asnumpy())
+        """,
+    )
+    assert launch("-n", 2, "--stall-timeout", 5, script).succeeds().lines("worker 0") == ["[2. 2.]"]
+
+
 def test_a_second_store_is_an_error_not_a_hang(launch):
     twice = "import mxnet as mx; [mx.kv.create('dist') for _ in 'ab']"
     assert "only one distributed kvstore" in launch("python", "-c", twice).ends_with(1).output

@@ -6,6 +6,7 @@ and no way of reaching the store gets round them.
 
 from __future__ import annotations
 
+import atexit
 import ctypes
 import os
 import time
@@ -58,6 +59,9 @@ class Worker:
         if status == 0:
             self.store = handle._obj.value
             self.check_rank(handle._obj)
+            # At exit MXNet drops the operations that have not begun, and the other workers would
+            # wait for ever for those pushes. This runs first.
+            atexit.register(self.engine.MXNDArrayWaitAll)
             # The store is never freed, so the engine's threads are still running at exit and
             # its C++ destructors would abort. Leave before them, with the script's own code.
             libc = ctypes.CDLL(None)
