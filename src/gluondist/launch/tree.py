@@ -9,7 +9,6 @@ import signal
 import time
 from collections import defaultdict
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Callable, NoReturn
 
 PR_SET_CHILD_SUBREAPER = 36
@@ -25,13 +24,14 @@ class Living:
 def descendants() -> list[Living]:
     """Everything alive under this process."""
     children = defaultdict(list)
-    for stat in Path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(OSError, IndexError):
-            fields = (stat / "stat").read_bytes().rpartition(b")")[2].split()
+    # Without pathlib, which would double the cost: this runs twice a second beside the workers.
+    for pid in filter(str.isdigit, os.listdir("/proc")):  # noqa: PTH208
+        with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb", 0) as stat:  # noqa: PTH123
+            fields = stat.read(1024).rpartition(b")")[2].split()
             # A zombie with threads is a process whose main thread alone has ended.
             if fields[0] != b"Z" or int(fields[17]) > 1:
                 seconds = sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
-                children[int(fields[1])].append(Living(int(stat.name), seconds))
+                children[int(fields[1])].append(Living(int(pid), seconds))
     found = list(children[os.getpid()])
     for process in found:
         found += children.pop(process.pid, [])
