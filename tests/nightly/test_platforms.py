@@ -1,13 +1,15 @@
 """Every platform on two real hosts, a real mpirun, and a real Slurm."""
 
+import getpass
 import json
+import os
 import signal
 import subprocess
 import sys
 import time
 
 import pytest
-from testcluster import Unavailable
+from testcluster import SSH_PORT, Unavailable
 
 from support import jobs
 from support.platforms import (
@@ -95,6 +97,19 @@ def test_a_ps_replica_serves_within_a_port_range(launch, tmp_path, cluster):
     assert not ps.succeeds().lines(r"worker \d")
 
 
+def test_a_restart_resumes_from_the_checkpoint(launch, tmp_path, cluster):
+    command = ("--max-restarts", 1, jobs.CIFAR10_DIST, *SHORT_RUN, "--epochs", 6)
+    first, second = (
+        launch(*command, env=variables("TF_CONFIG", n), cluster=cluster, host=host)
+        for n, host in enumerate(cluster.names)
+    )
+    first.wait_for("epoch 2")
+    os.kill(second.pid("worker 0"), signal.SIGKILL)
+    assert "resum" in first.succeeds().output.partition("restart 1 of 1")[2]
+    assert "worker 0 on host2 was killed by SIGKILL" in second.succeeds().output
+    assert_trained(tmp_path)
+
+
 def test_a_cut_cable_ends_both_sides(launch, tmp_path, cluster):
     script = jobs.write_script(tmp_path, TINY)
     nodes = [
@@ -135,7 +150,7 @@ def test_all_reduce_across_hosts_ends_when_steps_differ(launch, tmp_path, cluste
         for _ in range(job.rank):
             job.barrier()
     """
-    (tmp_path / "hosts").write_text("host2\nhost1\n")
+    (tmp_path / "hosts").write_text(f"{getpass.getuser()}@host2:{SSH_PORT}\nhost1\n")
     script = jobs.write_script(tmp_path, source)
     job = launch("-n", 2, "-H", "hosts", script, "--kvstore", "mpi", cluster=cluster, host="host1")
     assert job.ends_with(1).lines("worker 0") == ["['host2', 'host1']"]

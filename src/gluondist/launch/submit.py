@@ -38,6 +38,13 @@ from .starters import local_setup
 from .survey import Setup
 
 PR_SET_PDEATHSIG = 1
+HOSTS_KNOWN_TO_MPIRUN = (
+    "LSB_JOBID",
+    "OMPI_MCA_orte_default_hostfile",
+    "PBS_NODEFILE",
+    "PE_HOSTFILE",
+    "SLURM_JOB_ID",
+)
 START_MEMBER = (
     "import sys; sys.path[0:0] = sys.argv[1:]; "
     "from gluondist.launch import member; member.accept_invitation()"
@@ -74,12 +81,15 @@ def mpirun(hosts: list[Host], options: Options) -> Submission:
         # Unless told, mpirun puts its own host first, and so gives it rank 0.
         argv += ["--hostfile", "/dev/stdin", "--stdin", "none", "--mca", "rmaps", "seq"]
         for host in hosts:
-            listing += f"{host.user}@{host.name}" if host.user else host.name
+            listing += host.name + (f" username={host.user}" if host.user else "")
             listing += f" port={host.ssh_port}" if host.ssh_port else ""
             listing += "\n"
         config = f" -F {options.ssh_config.absolute()}" if options.ssh_config else ""
         defaults["OMPI_MCA_plm_rsh_args"] = f"-o BatchMode=yes -o ConnectTimeout=10{config}"
         defaults["OMPI_MCA_plm_rsh_no_tree_spawn"] = "1"  # hosts need no logins to each other
+    network = options.ip if "/" in (options.ip or "") else options.interface
+    if network and set(network).isdisjoint("*?["):  # Open MPI knows no patterns
+        defaults["OMPI_MCA_btl_tcp_if_include"] = network
     where = "Open MPI (sudo apt-get install openmpi-bin)"
     numbered_by, is_listed = ("OMPI_COMM_WORLD_RANK", 0), bool(listing) or _is_local(options)
     return Submission(argv + MEMBER, numbered_by, where, listing, defaults, keeps_order=is_listed)
@@ -109,7 +119,10 @@ def qsub(hosts: list[Host], options: Options) -> Submission:
 
 
 def _is_local(options: Options) -> bool:
-    return not options.hostfile and options.launcher in (None, "local", "ssh")
+    """No hosts file means this host, unless the program that was asked for knows others."""
+    if options.launcher == "mpi" and not os.environ.keys().isdisjoint(HOSTS_KNOWN_TO_MPIRUN):
+        return False
+    return not options.hostfile and options.launcher not in ("slurm", "sge")
 
 
 def _one_host_a_worker(options: Options) -> list[Host]:
