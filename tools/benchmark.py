@@ -61,7 +61,7 @@ def draw(results: Figures) -> None:
         compare_runs(results["curves"]["figures"]).savefig(OUTPUT / "workers.png")
     ran = [name for name in ("quick", "accurate", "classic") if name in results]
     if ran:
-        histories = {name: results[name]["figures"]["history"] for name in ran}
+        histories: Figures = {name: results[name]["figures"]["history"] for name in ran}
         figure = compare_runs(histories)
         figure.axes[0].set(xlim=(1, None), xscale="log")
         figure.savefig(OUTPUT / "recipes.png")

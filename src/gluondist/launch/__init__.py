@@ -1,5 +1,12 @@
 """The launcher: plan, start, supervise, report. It never imports MXNet.
 
-`main` reads the flags, `plan` turns them into data, an `agent` on each host starts that host's
-share, `supervise` decides when the job is over, and `report` says why.
+Reading order:
+    main, options, command       what was asked for
+    starters, nodes, ssh, link   getting an agent onto each host, and talking to it
+    preflight, survey, plan      checking the hosts, and the job as data
+    agent, child, tree, ports    one host's processes
+    job, supervise, outcome      attempts, and why each ended
+
+Where a platform starts the nodes, they dial the coordinator instead: situation, replica and submit
+choose the part to play, and meeting, reception, handshake and member make the connection.
 """

@@ -75,7 +75,9 @@ class MPIStore(mx.kv.KVStoreBase):
             self._wait(self._world.Iallgather([numbers, self._mpi.BYTE], [parts, self._mpi.BYTE]))
             numbers = parts.sum(axis=0, dtype=np.float32).astype(np.float16)
         else:
-            self._wait(self._world.Iallreduce(self._mpi.IN_PLACE, numbers))
+            # Not in place: Open MPI would then use a tree, whose root sends log2(N) gradients.
+            own, numbers = numbers, np.empty_like(numbers)
+            self._wait(self._world.Iallreduce(own, numbers))
         for array in _as_list(value if out is None else out):
             array[:] = numbers
 

@@ -62,4 +62,4 @@ def orthogonalize(matrix: NDArray[Any], iterations: int) -> NDArray[Any]:
     for _ in range(iterations):
         gram = matrix @ matrix.T
         matrix = a * matrix + (b * gram + c * gram @ gram) @ matrix
-    return matrix
+    return np.asarray(matrix)

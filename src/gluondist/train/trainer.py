@@ -82,15 +82,17 @@ class Trainer(gluon.Trainer):
         if not buckets:
             self._check_finite([parameter.list_grad()[0] for parameter in self._trainable])
             return
+        # The engine sends each bucket while the backward pass goes on. MPI and the 2-bit coder
+        # work outside the engine, so for them that pass must end first.
+        overlaps = self.compression != "2bit" and self.job.kvstore != "mpi"
         for bucket in buckets:
             bucket.collect()
-            if self.compression != "2bit":  # it packs in NumPy, which would wait right here
+            if overlaps:
                 bucket.add_up()
-        for parameter in buckets[-1].parameters[-1:]:
-            parameter.list_grad()[0].wait_to_read()  # the end of the backward pass
+        self._trainable[0].list_grad()[0].wait_to_read()  # the end of the backward pass
         started = time.perf_counter()
         for bucket in buckets:
-            if self.compression == "2bit":
+            if not overlaps:
                 bucket.add_up()
         for bucket in buckets:
             bucket.hand_back()
