@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from support.accuracy import CASES, FLOORS, LONG_CASES, check, run_case
+from support.accuracy import CASES, FLOORS, check, run_case
 from support.jobs import Job
 
 
@@ -30,9 +30,9 @@ def accuracy(case, data, seed):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", choices=["cifar10", "digits"], default="cifar10")
-    parser.add_argument("names", nargs="*", help="(default: all but the long cases)")
+    parser.add_argument("names", nargs="*", help="(default: all)")
     flags = parser.parse_args()
-    by_name = {case.name: case for case in CASES + LONG_CASES}
+    by_name = {case.name: case for case in CASES}
     for name in flags.names or [case.name for case in CASES if not case.like]:
         values = [accuracy(by_name[name], flags.data, seed) for seed in range(1, 6)]
         floor = statistics.mean(values) - max(5 * statistics.stdev(values), 0.02)

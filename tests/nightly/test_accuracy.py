@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.accuracy import CASES, LONG_CASES, Case, check, floor_of, run_case
+from support.accuracy import CASES, DATA, LONG_CASES, Case, check, floor_of, run_case
 from support.jobs import needs_mpi
 
 pytestmark = pytest.mark.timeout(4000)
@@ -15,6 +15,8 @@ pytestmark = pytest.mark.timeout(4000)
 )
 def test_accuracy(launch, tmp_path, request, record_property, case):
     needs_mpi(case.name)
+    if case in LONG_CASES and DATA != "cifar10":
+        pytest.skip("the long recipes are for CIFAR-10")
     cluster = request.getfixturevalue("cluster") if "HOSTS" in case.launcher else None
     seconds = 3600 if case in LONG_CASES else 600
     result = run_case(launch, case, tmp_path / "run", cluster=cluster, seconds=seconds)

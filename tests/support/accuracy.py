@@ -22,6 +22,7 @@ class Case:
     script: str = ""
     like: str = ""  # the case that does the same arithmetic, and so lends its floor
     killed: bool = False
+    floor: float | None = None  # for a case too long to measure over five seeds
 
 
 TWO_DEVICES = "--devices TWO"  # this worker's two GPUs, or else cpu:0,1
@@ -43,8 +44,8 @@ CASES = [
     Case("killed and resumed", "-n 2 --max-restarts 1", like="2 workers", killed=True),
 ]
 LONG_CASES = [
-    Case("accurate",           "-n 2", "--recipe accurate"),
-    Case("classic",            "-n 2", "--recipe classic"),
+    Case("accurate",           "-n 2", "--recipe accurate", floor=0.89),
+    Case("classic",            "-n 2", "--recipe classic", floor=0.45),
 ]
 # fmt: on
 SHORT_EPOCHS = {"cifar10": "0.2", "digits": "3"}
@@ -89,7 +90,7 @@ def run_case(launch, case, folder, *more, cluster=None, sabotage="", data=DATA, 
 
 
 def floor_of(case, data=DATA):
-    return json.loads(FLOORS.read_text())[data][case.like or case.name]["floor"]
+    return case.floor or json.loads(FLOORS.read_text())[data][case.like or case.name]["floor"]
 
 
 def check(result, case, floor):
