@@ -13,7 +13,7 @@ from docs.pages import ROOT, find_lessons
 from support.jobs import skip_unless_ci
 
 BUILD = ROOT / "build"
-# Opens each page at a phone's width, then searches, and writes down what it finds.
+# Opens each page at a phone's width and a desktop's, then searches, and writes down what it finds.
 PROBE = """<!doctype html><pre id="found"></pre><script>
 const open = (address) => new Promise((loaded) => {
   const frame = Object.assign(document.createElement("iframe"), {src: address, width: 375});
@@ -30,8 +30,12 @@ const pause = (ms) => new Promise((done) => setTimeout(done, ms));
       page.body.dataset.theme = theme;
       return page.defaultView.getComputedStyle(page.body).backgroundColor;
     };
+    const overflows = (width) => {
+      page.defaultView.frameElement.width = width;
+      return page.documentElement.scrollWidth > page.documentElement.clientWidth;
+    };
     pages[address] = {
-      too_wide: page.documentElement.scrollWidth > page.documentElement.clientWidth,
+      too_wide: [375, 1280, 1400].filter(overflows),
       broken: all("img").filter((image) => !image.naturalWidth).map((image) => image.src),
       remote: all("[src], link[href]").map((e) => e.src || e.href).filter((a) => /^http/.test(a)),
       has_two_themes: background("light") != background("dark"),
@@ -84,7 +88,7 @@ def test_the_site_in_a_browser(site, tmp_path):
 
     assert list(found["pages"]) == pages
     for address, page in found["pages"].items():
-        assert (page["too_wide"], page["broken"], page["remote"]) == (False, [], []), address
+        assert (page["too_wide"], page["broken"], page["remote"]) == ([], [], []), address
         assert page["has_two_themes"], address
         if "/tutorials/" in address:
             assert page["copy_buttons"] and page["downloads"], address
