@@ -42,6 +42,8 @@ SYNCHRONOUS = [
     "collectives",
     "first_pull_is_never_the_sum",
     "drift_stops_the_job",
+    "the_leader_may_settle_shapes_alone",
+    "a_lone_peek_at_the_data_is_caught",
     "nan_stops_every_rank",
     "compression_loses_nothing_for_good",
     "a_layer_that_some_workers_skip",
@@ -55,7 +57,13 @@ SYNCHRONOUS = [
         ("dist_device_sync", ["beside_a_plain_trainer", "keys_past_the_overflow"]),
         (
             "dist_async",
-            ["async_schedule", "async_does_not_wait", "batchnorm_is_combined", "collectives"],
+            [
+                "async_schedule",
+                "async_does_not_wait",
+                "async_refuses_what_would_be_lost",
+                "batchnorm_is_combined",
+                "collectives",
+            ],
         ),
     ],
 )

@@ -20,12 +20,12 @@ OPTIMIZERS = sorted(set(mx.optimizer.Optimizer.opt_registry) - {"test", "ccsgd",
 
 
 class Run:
-    def __init__(self, folder, optimizer="adam", units=3, plain=False, **options):
+    def __init__(self, folder, optimizer="adam", units=3, plain=False, rate=None, **options):
         self.net = gluon.nn.Sequential()
         self.net.add(gluon.nn.Dense(units), gluon.nn.BatchNorm())
         self.net.initialize(mx.init.Constant(0.5))
         kind = gluon.Trainer if plain else gluondist.Trainer
-        self.trainer = kind(self.net.collect_params(), optimizer)
+        self.trainer = kind(self.net.collect_params(), optimizer, rate and {"learning_rate": rate})
         self.checkpoints = Checkpoints(folder, self.net, self.trainer, **options)
 
     def __enter__(self):
@@ -53,9 +53,9 @@ def names(folder):
     ("optimizer", "plain"), [(name, False) for name in OPTIMIZERS] + [("adam", True)]
 )
 def test_every_optimizer_resumes_exactly(tmp_path, optimizer, plain):
-    Run(tmp_path / "a", optimizer, plain=plain).train_to(2)
+    Run(tmp_path / "a", optimizer, plain=plain, seed=0).train_to(2)
     assert Run(tmp_path / "a", optimizer, plain=plain).train_to(4) == Run(
-        tmp_path / "b", optimizer, plain=plain
+        tmp_path / "b", optimizer, plain=plain, seed=0
     ).train_to(4)
     assert names(tmp_path / "a") == ["checkpoint-00000003.npz", "checkpoint-00000004.npz"]
 
@@ -102,6 +102,7 @@ def test_a_pickle_is_never_loaded(tmp_path):
     ("change", "message"),
     [
         ({"units": 4}, r"different model: 0.bias is \(3,\) there and \(4,\) here"),
+        ({"rate": 0.5}, "began at the rate 0.001, not 0.5"),
         ({"optimizer": "sgd"}, "its optimizer is Adam, not SGD"),
         ({"settings": {"data": "cats"}}, "trained with data None, not 'cats'"),
     ],
@@ -117,6 +118,22 @@ def test_a_newer_format_is_not_taken_for_damage(tmp_path):
     (tmp_path / "checkpoint-00000001.npz").write_bytes(archive.pack({"format_version": 2}))
     with pytest.raises(TrainingError, match="newer gluondist"):
         Run(tmp_path).train_to(2)
+
+
+def test_random_numbers_follow_the_scripts_seed(tmp_path):
+    def draw(seed):
+        mx.random.seed(seed)
+        with Run(tmp_path) as run:
+            run.checkpoints.restore()
+        return nd.random.uniform().asscalar()
+
+    assert draw(1) == draw(1) != draw(2)
+
+
+def test_two_runs_are_never_mixed(tmp_path):
+    Run(tmp_path).train_to(2)
+    with Run(tmp_path) as run, pytest.raises(TrainingError, match="holds step 2 of another run"):
+        run.checkpoints.save(1)
 
 
 def test_one_job_a_folder(tmp_path):

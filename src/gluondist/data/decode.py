@@ -43,7 +43,9 @@ def read_picture(path: str | os.PathLike[str], size: int) -> Pixels:
 
 def decode(file: IO[bytes], size: int, where: str) -> Pixels:
     """As `read_picture`, for an open file that errors call `where`."""
-    from PIL import Image, ImageOps, UnidentifiedImageError
+    from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
+
+    ImageFile.LOAD_TRUNCATED_IMAGES = False  # importing GluonCV turns it on, for everybody
 
     too_large = f"it has more than {MOST_PIXELS:,} pixels, which is the limit. Scale it down"
     try:

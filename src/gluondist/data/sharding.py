@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import ClassVar
+from weakref import WeakSet
 
 import numpy as np
 
@@ -14,6 +16,8 @@ def _check_rank(rank: int, size: int) -> None:
 
 class ShardSampler:
     """Yields this worker's part of each global batch, one epoch each time it is iterated.
+
+    Each iteration starts the next epoch, even a mere peek, so all workers must iterate alike.
 
     Every worker shuffles all the indices in the same way and cuts them into the same global
     batches, so the batches do not depend on the number of workers. The parts of a batch are
@@ -30,12 +34,14 @@ class ShardSampler:
         seed: decides the shuffles. It must be the same on all workers.
     """
 
+    _alive: ClassVar[WeakSet[ShardSampler]] = WeakSet()
+
     def __init__(
         self, length: int, batch_size: int, rank: int = 0, size: int = 1, seed: int = 0
     ) -> None:
         _check_rank(rank, size)
-        self.length, self.rank, self.size, self.seed = length, rank, size, seed
-        self.batch_size = min(batch_size, length)
+        self.length, self.rank, self.size, self.seed = int(length), rank, size, seed
+        self.batch_size = int(min(batch_size, length))
         if self.batch_size < size:
             raise ValueError(
                 f"a global batch of {self.batch_size} cannot be shared among {size} workers "
@@ -44,6 +50,13 @@ class ShardSampler:
         self.steps_per_epoch = length // self.batch_size
         self._next_step = 0
         self._shuffle = (-1, np.empty(0, np.int64))
+        self._alive.add(self)
+
+    @classmethod
+    def positions(cls) -> list[tuple[int, int, tuple[int, int]]]:
+        """Where this process's shared samplers stand, for comparison with other workers'."""
+        shared = (sampler for sampler in cls._alive if sampler.size > 1)
+        return [(s.length, s.batch_size, (int(s.seed), int(s._next_step))) for s in shared]
 
     def batch(self, step: int) -> list[int]:
         """This worker's indices at `step`, counted from 0 over all epochs."""

@@ -34,11 +34,13 @@ class Checkpoints:
         net: the network, initialized.
         trainer: its trainer: ours, or a `gluon.Trainer` with `update_on_kvstore=False`.
         job: by default, the job that this process has joined.
-        settings: JSON data that must be the same to resume, such as the data set's name.
+        settings: JSON data that must be the same to resume, such as the data set's name and the
+            batch size. The network's shapes, the optimizer and its first rate are checked anyway.
         start_new: move the folder's run aside to `previous-N`, and start afresh.
         seconds: how often `save_if_due` saves.
         seed: for MXNet's random numbers. Their state cannot be read, so they are seeded anew from
-            this, the step and the rank wherever a checkpoint may be taken.
+            this, the step and the rank wherever a checkpoint may be taken. By default it is drawn
+            from MXNet's generator, and so follows your `mx.random.seed`.
 
     Attributes:
         notes: JSON data of your own, saved and restored with the rest.
@@ -54,11 +56,14 @@ class Checkpoints:
         settings: dict[str, Any] | None = None,
         start_new: bool = False,
         seconds: float = 180,
-        seed: int = 0,
+        seed: int | None = None,
     ) -> None:
         self.path, self.net, self.trainer = Path(path), net, trainer
         self.job = job or current_job()
         self.settings = json.loads(json.dumps(settings or {}))
+        self._first_rate = float(trainer.learning_rate) if trainer else None
+        if seed is None:
+            seed = self.job.broadcast(int(mx.nd.random.randint(0, 2**31 - 1).asscalar()))
         self.seconds, self.seed = seconds, seed
         self.notes: dict[str, Any] = {}
         self.seconds_saving = 0.0
@@ -118,7 +123,7 @@ class Checkpoints:
         self.seconds_saving += time.perf_counter() - started
 
     def save_if_due(self, step: int) -> None:
-        """Call it after every step. It saves when `seconds` have passed since the last time."""
+        """Call it after every step. Every 32nd saves, if `seconds` have passed since the last."""
         if step % STEPS_BETWEEN_LOOKS:
             return
         is_due = self.job.is_leader and time.monotonic() - self._last_saved >= self.seconds
@@ -133,7 +138,7 @@ class Checkpoints:
     def close(self) -> None:
         """Give up the folder before the process ends."""
         if self._lock:
-            self._lock.close()
+            folder.unlock(self._lock)
 
     def _on(self, rank: int, work: Callable[[], bytes | None]) -> Any:
         """One worker does the work. All get its result, or its error."""
@@ -170,12 +175,19 @@ class Checkpoints:
             raise TrainingError(f"cannot read {self._file(step)}: {error.strerror}") from None
 
     def _write(self, step: int, workers: list[bytes]) -> None:
+        if (latest := max(self._steps(), default=0)) > step:
+            raise TrainingError(
+                f"{self.path} holds step {latest} of another run, and this is step {step}. "
+                "Call restore() to carry on from there, or pass start_new=True."
+            )
         weights = state.weights_of(self.net)
         if not all(np.isfinite(values).all() for values in weights.values()):
             raise TrainingError(f"the weights at step {step} hold NaN or infinity; not saving them")
         checkpoint = {
             "format_version": archive.FORMAT_VERSION,
             "step": step,
+            "seed": self.seed,
+            "first_rate": self._first_rate,
             "settings": self.settings,
             "notes": self.notes,
             "weights": weights,
@@ -202,10 +214,13 @@ class Checkpoints:
         state.set_weights(self.net, saved["weights"])
         if self.trainer and saved["optimizer"]:
             state.set_optimizer(self.trainer, saved["optimizer"])
+            if (rate := saved["first_rate"]) != self._first_rate:
+                raise TrainingError(f"it began at the rate {rate}, not {self._first_rate}")
         state.set_worker_state(
             self.net, self.trainer, saved["workers"], self.job.rank, self.job.size
         )
         self.notes.update(saved["notes"])
+        self.seed = saved["seed"]
 
     def _reseed(self, step: int) -> None:
         seed = np.random.SeedSequence([self.seed, step, self.job.rank]).generate_state(1)[0]

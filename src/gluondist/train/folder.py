@@ -54,6 +54,12 @@ def lock(folder: Path) -> IO[str]:
     return file
 
 
+def unlock(file: IO[str]) -> None:
+    """Closing is not enough: a data loader's forked processes hold the file too."""
+    with contextlib.suppress(OSError, ValueError), file:
+        fcntl.flock(file, fcntl.LOCK_UN)
+
+
 def move_run_aside(folder: Path) -> Path | None:
     """Move a run's files to the next free previous-N, once a job: a restart must resume."""
     job, marker = os.environ.get("GLUONDIST_JOB"), folder / ".started-by"

@@ -46,6 +46,7 @@ class Job:
         self.leader = int(os.environ.get("GLUONDIST_LEADER", 0)) if self.size > 1 else 0
         # A server applies its optimizer to every key. Our Trainer says when there is none.
         self.store_only_sums = kvstore == "mpi" or os.environ.get("DMLC_PS_VAN_TYPE") == "p3"
+        self.optimizer_on_servers: Any = None
         # The engine picks a key's server from key * 9973, in a 32-bit integer that may overflow.
         self._keys = (key for key in itertools.count(FIRST_KEY) if not key * 9973 & 1 << 31)
         self._sum_keys: dict[int, int] = {}
@@ -108,7 +109,13 @@ class Job:
             words[starts[self.rank] : starts[self.rank + 1]] = np.frombuffer(padded, np.uint32)
             data = self._add_up(words, senders).astype(np.uint32).tobytes()
             packets = [data[4 * starts[rank] :][: lengths[rank]] for rank in senders]
-        return [p[1:] if p.startswith(b"b") else json.loads(p[1:]) for p in packets]
+        try:
+            return [p[1:] if p.startswith(b"b") else json.loads(p[1:]) for p in packets]
+        except ValueError:
+            raise TrainingError(
+                "the workers made different collective calls: one did something alone, such as "
+                "the network's first forward pass, that all must do"
+            ) from None
 
     def _add_up(self, numbers: NDArray[np.float64], senders: Any) -> NDArray[np.float64]:
         if self.size == 1 or not numbers.size:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Sequence
 
+import numpy as np
 from mxnet import gluon, nd
 from mxnet.optimizer import Optimizer
 
@@ -31,6 +32,10 @@ def _without_schedule(optimizer: Optimizer) -> Optimizer:
     return bare
 
 
+def settings_of(parameters: Sequence[gluon.Parameter]) -> list[tuple[str, float, float]]:
+    return [(parameter.name, parameter.lr_mult, parameter.wd_mult) for parameter in parameters]
+
+
 class ServerWeights:
     """The servers' copy of the trainable parameters: one key each."""
 
@@ -38,6 +43,7 @@ class ServerWeights:
         self, job: Job, parameters: Sequence[gluon.Parameter], optimizer: Optimizer
     ) -> None:
         self.store, self.parameters = job.store, parameters
+        self.settings = settings_of(parameters)
         self.messages = [_flat_with(parameter.list_data()[0], 0) for parameter in parameters]
         self.keys = [job.new_key(message) for message in self.messages]
         by_key = dict(zip(self.keys, parameters, strict=True))
@@ -67,6 +73,13 @@ class ServerWeights:
         self._adopt()
 
     def pull(self) -> None:
+        for parameter, message in zip(self.parameters, self.messages, strict=True):
+            own = parameter.list_data()[0].asnumpy().ravel()
+            if not np.array_equal(own, message.asnumpy()[:-1].astype(own.dtype), equal_nan=True):
+                raise TrainingError(
+                    f"{parameter.name} was changed on this worker, but in dist_async the servers "
+                    "own the weights. Set them before the first step or after the last synchronize."
+                )
         self.store.pull(self.keys, out=self.messages)
         self._adopt()
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from mxnet import autograd, gluon, nd
 
+from ..data.sharding import ShardSampler
 from . import engine
 from .errors import TrainingError
 from .job import Job
@@ -24,6 +25,13 @@ def start_equal(job: Job, parameters: Sequence[gluon.Parameter]) -> None:
     """Give every worker the leader's initial weights, before any gradient is computed from them."""
     if job.size == 1:
         return
+    # One worker may have settled shapes that the others have not, as by printing a summary.
+    known = job.gather([not engine.is_waiting_for_shape(p) and p.shape for p in parameters])
+    if len(set(map(len, known))) > 1:
+        raise TrainingError("the workers built different networks: their parameters differ")
+    for parameter, shapes in zip(parameters, zip(*known, strict=True), strict=True):
+        if engine.is_waiting_for_shape(parameter) and any(shapes):
+            engine.finish_initializing(parameter, tuple(next(filter(None, shapes))))
     waiting = [parameter for parameter in parameters if engine.is_waiting_for_shape(parameter)]
     _copy_from_leader(job, [p for p in parameters if not engine.is_waiting_for_shape(p)])
     for parameter in waiting:
@@ -72,3 +80,16 @@ def check_equal(job: Job, parameters: Sequence[gluon.Parameter]) -> None:
             "differ from rank 0's first. Every worker must use the same optimizer "
             "settings and pass the same, global, batch size to step()."
         )
+
+
+def check_same_shuffle(job: Job) -> None:
+    """Workers on different shuffles overlap, which their equal weights would never show."""
+    seen: dict[tuple[int, int], list[int]] = {}
+    for own in job.gather(ShardSampler.positions()):
+        shapes = [(length, batch_size) for length, batch_size, _ in own]
+        for shape, (*_, position) in zip(shapes, own, strict=True):
+            if shapes.count(shape) == 1 and seen.setdefault(shape, position) != position:
+                raise TrainingError(
+                    "the workers' ShardSamplers are on different shuffles. They need the same "
+                    "seed, and each iteration starts a new epoch, so none may iterate alone."
+                )

@@ -11,7 +11,7 @@ from mxnet import gluon, nd
 from . import engine, replicas
 from .errors import TrainingError
 from .job import Job, current_job
-from .pushing import ServerWeights, ready_the_servers
+from .pushing import ServerWeights, ready_the_servers, settings_of
 from .summing import Bucket, make_buckets
 
 COMPRESSIONS = ("none", "fp16", "2bit")
@@ -24,6 +24,10 @@ class Trainer(gluon.Trainer):
     gradients and each worker applies the optimizer, so N workers equal one worker on the same
     global batches. In `dist_async` the servers apply it. Either way schedules, `lr_mult` and
     `set_learning_rate` work as they do in one process.
+
+    Where shapes are deferred, the first forward pass is collective too. So load or inspect the
+    network before making the trainer, or do so on every worker. In `dist_async` the servers own
+    the weights and their multipliers from the first step on, and changing them here is an error.
 
     Args:
         params: the parameters, as from `net.collect_params()`, already initialized.
@@ -57,6 +61,7 @@ class Trainer(gluon.Trainer):
         self._refuse_what_cannot_work()
         if self.job.is_async:
             ready_the_servers(self.job, self.optimizer)
+            self.job.optimizer_on_servers = self.optimizer
         else:
             self.job.store_only_sums = True
         replicas.start_equal(self.job, self.parameters)
@@ -108,6 +113,8 @@ class Trainer(gluon.Trainer):
         if self._on_servers:
             self.job.barrier()
             self._on_servers.pull()
+        else:
+            replicas.check_same_shuffle(self.job)
         ready = [p for p in self.parameters if not engine.is_waiting_for_shape(p)]
         if ready:
             replicas.average_statistics(self.job, ready)
@@ -133,11 +140,16 @@ class Trainer(gluon.Trainer):
 
     def _step_on_servers(self, batch_size: int) -> None:
         trainable = [parameter for parameter in self.parameters if parameter.grad_req != "null"]
+        if self.job.optimizer_on_servers is not self.optimizer:
+            raise TrainingError(
+                "dist_async servers run one optimizer, and a later Trainer has replaced this "
+                "one's. For two trainers at once, use a synchronous mode."
+            )
         if self._on_servers is None:
             self._on_servers = ServerWeights(self.job, trainable, self.optimizer)
-        elif trainable != self._on_servers.parameters:
+        elif settings_of(trainable) != self._on_servers.settings:
             raise TrainingError(
-                "in dist_async, layers cannot be frozen or thawed after the first step"
+                "in dist_async, grad_req, lr_mult and wd_mult are fixed at the first step"
             )
         self.optimizer.num_update += 1
         scale = engine.gradient_scale(self) / batch_size

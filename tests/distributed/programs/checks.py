@@ -97,6 +97,42 @@ def async_does_not_wait():
     assert weight(net) == pytest.approx(1 - sum(sum(range(1 + 4 * r)) for r in range(job.size)))
 
 
+def async_refuses_what_would_be_lost():
+    net = make_net()
+    trainer = gluondist.Trainer(net.collect_params(), "sgd")
+    backward(net, 1)
+    trainer.step(1)
+    net[0].weight.set_data(nd.full((1, 2), 99))
+    with pytest.raises(TrainingError, match="the servers own the weights"):
+        trainer.synchronize()
+    net[0].weight.lr_mult = 0
+    with pytest.raises(TrainingError, match="fixed at the first step"):
+        trainer.step(1)
+    gluondist.Trainer(make_net().collect_params(), "sgd")
+    with pytest.raises(TrainingError, match="run one optimizer"):
+        trainer.step(1)
+
+
+def the_leader_may_settle_shapes_alone():
+    net = make_net(gluon.nn.Dense(1))
+    if job.is_leader:
+        net(nd.ones((1, 2)))
+        net[0].weight.set_data(nd.full((1, 2), 5))
+    gluondist.Trainer(net.collect_params(), "sgd")
+    assert weight(net) == 5
+
+
+def a_lone_peek_at_the_data_is_caught():
+    trainer = gluondist.Trainer(make_net().collect_params(), "sgd")
+    shard = gluondist.ShardSampler(100, 10, job.rank, job.size)
+    trainer.synchronize()
+    if job.is_leader:
+        next(iter(shard))
+    with pytest.raises(TrainingError, match="different shuffles"):
+        trainer.synchronize()
+    shard.seek(0)
+
+
 def batchnorm_is_combined():
     net = make_net(gluon.nn.BatchNorm(momentum=0, in_channels=2, running_mean_initializer="zeros"))
     trainer = gluondist.Trainer(net.collect_params(), "sgd")
