@@ -34,6 +34,7 @@ def last_line(job):
         ("before", "exit", 3),
         ("before", "kill", 137),
         ("midway", "systemexit", 4),
+        ("midway", "hook", 1),
         ("after", "raise", 1),
         ("after", "exit", 3),
         ("after", "kill", 137),
@@ -84,7 +85,7 @@ print("carried on with", weight.asnumpy())
     script = write_script(
         tmp_path, (faulty if module == "script" else "from beside import *") + use
     )
-    job = launch("-n", 1, script, cwd="/").ends_with(1)
+    job = launch("-n", 1, "python", "-u", "-W", "ignore", script, cwd="/").ends_with(1)
     assert "first failure: server 0" in last_line(job)
     assert message in job.output and not job.lines("worker 0")
 

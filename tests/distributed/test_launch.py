@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from gluondist.launch.survey import _core_quota
 
 from support.jobs import LAUNCH, ROOT, wait_until, write_script
 
@@ -46,6 +47,7 @@ def test_p3(launch, tmp_path):
         ["a script.py"],
         ["python", "a script.py"],
         ["python 'a script.py'"],
+        ["A=1 python 'a script.py'"],
         ["--", "A=1", "python", "a script.py"],
     ],
 )
@@ -94,6 +96,13 @@ def test_pushes_that_are_still_queued_at_exit_arrive(launch, tmp_path):
         """,
     )
     assert launch("-n", 2, "--stall-timeout", 5, script).succeeds().lines("worker 0") == ["[2. 2.]"]
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+def test_workers_run_on_the_cores_of_the_plan(launch):
+    job = launch("-n", 2, "-s", 0, "python", "-c", "import os; print(*os.sched_getaffinity(0))")
+    first, second = (set(job.succeeds().lines(f"worker {r}")[0].split()) for r in range(2))
+    assert not first & second or _core_quota() < len(first)
 
 
 def test_a_second_store_is_an_error_not_a_hang(launch):

@@ -88,7 +88,8 @@ def test_secrets_are_on_no_command_line_and_a_killed_launcher_leaves_nothing(lau
 
 def test_under_the_users_own_mpirun_no_rank_is_held_to_one_core(launch, tmp_path):
     script, does = jobs.write_script(tmp_path, TINY), "print(len(os.sched_getaffinity(0)))"
-    job = launch("-s", 0, script, does, cluster=Under(*mpirun("-n", 2))).succeeds()
+    flags = ["-s", 0, "--env-worker", "OMP_NUM_THREADS:1"]  # or the plan divides the cores itself
+    job = launch(*flags, script, does, cluster=Under(*mpirun("-n", 2))).succeeds()
     assert job.output.count("recognised Open MPI") == 1 and "warning" not in job.output
     for rank in (0, 1):
         where, cores = job.lines(f"worker {rank}")

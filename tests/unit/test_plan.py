@@ -53,6 +53,11 @@ def test_devices_are_divided(workers, gpus, expected, threads):
     assert {p.address for p in rest} == {"127.0.0.1"}
 
 
+def test_cpu_workers_get_cores_of_their_own_if_there_are_enough():
+    assert [p.cores for p in plan_for(["a"], 2, cores=5)] == [(), (), (0, 1), (2, 3, 4)]
+    assert not any(p.cores for p in plan_for(["a"], 3, cores=2) + plan_for(["a"], 2, gpus="01"))
+
+
 def test_gpus_respect_the_inherited_list_and_new_ones_warn():
     listing = "0, 8.6, NVIDIA A10\n1, 9.0, NVIDIA H100\n"
     assert read_gpus(listing, "0") == (["0"], [])

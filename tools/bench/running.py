@@ -44,12 +44,18 @@ def result_of(output: str) -> Any:
 
 
 def train(
-    workers: int, *flags: object, cluster: Cluster | None = None, limit: float = 600, **env: str
+    workers: int,
+    *flags: object,
+    cluster: Cluster | None = None,
+    limit: float = 600,
+    cores: str = "",
+    **env: str,
 ) -> Figures:
     """One run of the example: its summary, its history and the whole command's wall time."""
     with tempfile.TemporaryDirectory() as folder:
         hosts = ["-H", cluster.hostfile] if cluster else []
-        command = [*LAUNCH, "-n", workers, *hosts, EXAMPLE, "--train-dir", folder, *flags]
+        pinning = ["taskset", "-c", cores] if cores else []
+        command = [*pinning, *LAUNCH, "-n", workers, *hosts, EXAMPLE, "--train-dir", folder, *flags]
         seconds, _ = run(cluster.command(command) if cluster else command, limit, **env)
         lines = Path(folder, "metrics.jsonl").read_text().splitlines()
         summary = json.loads(Path(folder, "summary.json").read_text())

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import statistics
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from shutil import which
 
 from testcluster import Cluster
@@ -36,9 +36,13 @@ def throughput(rounds: int) -> Figures:
     """Pictures a second over an epoch of the quick recipe, on two workers."""
 
     def side_by_side() -> float:
-        half = partial(train, 1, "--batch-size", BATCH // 2, "--epochs", 0.5, OMP_NUM_THREADS="1")
+        def half(which: int) -> float:
+            cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[which::2]))
+            flags = ["--batch-size", BATCH // 2, "--epochs", 0.5]
+            return float(train(1, *flags, cores=cores)["images_per_second"])
+
         with ThreadPoolExecutor(2) as pool:
-            return float(sum(r["images_per_second"] for r in pool.map(lambda _: half(), "ab")))
+            return sum(pool.map(half, range(2)))
 
     def pytorch() -> float:
         command = [*torchrun(), PROGRAMS / "torch_peer.py", BATCH]
@@ -91,8 +95,10 @@ def memory() -> Figures:
 
 def curves() -> Figures:
     """Accuracy against time, with one core a worker, as if each had a machine of its own."""
-    flags = ["--validate-every", 0.2]
-    found = {f"{n} worker{'s' * (n > 1)}": train(n, *flags, OMP_NUM_THREADS="1") for n in (1, 2)}
+    flags, cores = ["--validate-every", 0.2], list(map(str, sorted(os.sched_getaffinity(0))))
+    found = {
+        f"{n} worker{'s' * (n > 1)}": train(n, *flags, cores=",".join(cores[:n])) for n in (1, 2)
+    }
     with Cluster(2) as cluster:
         found.update(
             {f"{n} host{'s' * (n > 1)}": train(n, *flags, cluster=cluster) for n in (1, 2)}

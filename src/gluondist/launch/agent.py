@@ -142,7 +142,7 @@ class Agent:
             child = Child(name, process["port"], self.report, self.credits, secret)
             self.children[name] = child
             argv = self.command.worker if role == "worker" else self.command.server
-            child.start(argv, environment.with_hook(env, channel, secret))
+            child.start(argv, environment.with_hook(env, channel, secret), process["cores"])
 
     def on_printed(self, message: Message) -> None:
         self.credits.release()

@@ -46,8 +46,10 @@ class Child:
         self._stacks: queue.SimpleQueue[list[str]] = queue.SimpleQueue()
         self._ended = threading.Event()
 
-    def start(self, argv: list[str], env: dict[str, str]) -> None:
+    def start(self, argv: list[str], env: dict[str, str], cores: list[int]) -> None:
+        own_cores = os.sched_getaffinity(0)
         try:
+            os.sched_setaffinity(0, cores or own_cores)  # this thread's, for the child to inherit
             process = subprocess.Popen(
                 argv,
                 env=env,
@@ -60,6 +62,8 @@ class Child:
             self._tails[STDERR].append(f"cannot run {argv[0]}: {error.strerror}")
             self._report_exit(127 if isinstance(error, FileNotFoundError) else 126)
             return
+        finally:
+            os.sched_setaffinity(0, own_cores)
         self.pid = process.pid
         self.pumps = [
             in_background(self._pump, process.stdout, STDOUT),

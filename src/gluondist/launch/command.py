@@ -13,6 +13,7 @@ from typing import Mapping, Sequence
 
 PYTHON = re.compile(r"python[0-9.]*")
 ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=.*", re.DOTALL)
+NAMES_A_PROGRAM = re.compile(r"\s(\S*python[0-9.]*|\S+\.(py|sh))(\s|$)")
 SHELL_SYNTAX = re.compile(r"[|&;<>()$`*?\[\]{}~#\n]")
 SHELL_WORDS = {".", "cd", "command", "eval", "exec", "exit", "export", "source", "time", "ulimit"}
 VERSION_PROBE = """
@@ -30,7 +31,8 @@ def parse_command(words: Sequence[str]) -> list[str]:
     The first word may be a whole shell command. The words after it always stay as they are.
     """
     first, *rest = words
-    is_setting = bool(rest) and ASSIGNMENT.fullmatch(first)
+    # "A=two words" before a program is one setting; "A=1 python train.py" is a command.
+    is_setting = rest and ASSIGNMENT.fullmatch(first) and not NAMES_A_PROGRAM.search(first)
     if is_setting or os.path.isfile(first):  # noqa: PTH113 (Path raises on a long string)
         return list(words)
     script = f"{first} {shlex.join(rest)}".rstrip()
@@ -69,11 +71,24 @@ def resolve_command(words: Sequence[str], own_python: str, env: Mapping[str, str
         # MXNet's launcher, and the start-up hook takes over at its `import mxnet`.
         return Command(argv, argv, settings, None, None)
     python = shutil.which(argv[0], path=settings.get("PATH")) or argv[0]
-    script = argv[1] if len(argv) > 1 and not argv[1].startswith("-") else None
+    script = _script_in(argv[1:])
     # Like the script, a server must be able to import an optimizer from the script's folder.
     folder = [str(Path(script).resolve().parent)] if script else []
     server = [python, "-c", "import sys; sys.path[:0] = sys.argv[1:]; import mxnet", *folder]
     return Command([python, *argv[1:]], server, settings, python, script)
+
+
+def _script_in(arguments: Sequence[str]) -> str | None:
+    """The file that Python's arguments name, if they do."""
+    words = iter(arguments)
+    for word in words:
+        if not word.startswith("-"):
+            return word
+        if word in ("-W", "-X"):
+            next(words, None)
+        elif not re.fullmatch(r"-([bBdEiIOPqsSuv]+|[WX].+)", word):
+            break  # -c or -m
+    return None
 
 
 def _path_with_mxnet(program: str, own_python: str, env: Mapping[str, str]) -> str:

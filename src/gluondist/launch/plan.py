@@ -5,11 +5,13 @@ from __future__ import annotations
 import itertools
 import shlex
 from dataclasses import dataclass
-from typing import Sequence
+from typing import Sequence, TypeVar
 
 from ..cluster.description import ClusterError, Host
 from ..cluster.network import LOOPBACK
 from .survey import Facts
+
+Device = TypeVar("Device", str, int)
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Process:
     gpus: tuple[str, ...]
     threads: str
     env: dict[str, str]
+    cores: tuple[int, ...] = ()  # none means any
 
     @property
     def name(self) -> str:
@@ -117,7 +120,10 @@ def make_plan(
     plan = []
     for role in ("scheduler", "server", "worker"):
         for rank, (node, _, port) in enumerate(seat for seat in seats if seat[1] == role):
-            gpus, threads = _devices(facts, worker_nodes, rank) if role == "worker" else ((), "1")
+            is_worker = role == "worker"
+            gpus, threads, cores = (
+                _devices(facts, worker_nodes, rank) if is_worker else ((), "1", ())
+            )
             env = {
                 **common,
                 "DMLC_ROLE": role,
@@ -127,17 +133,19 @@ def make_plan(
                 "GLUONDIST_RANK": str(rank),
                 "OMP_NUM_THREADS": threads,
             }
-            if gpus or role != "worker":
+            if gpus or not is_worker:
                 env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
             label = shares[node].host.label
-            plan.append(Process(node, label, role, rank, address[node], port, gpus, threads, env))
+            plan.append(
+                Process(node, label, role, rank, address[node], port, gpus, threads, env, cores)
+            )
     return tuple(plan)
 
 
 def _devices(
     facts: Sequence[Facts], worker_nodes: list[int], rank: int
-) -> tuple[tuple[str, ...], str]:
-    """A worker's GPUs and thread count: its part of what it sees in common with its neighbours."""
+) -> tuple[tuple[str, ...], str, tuple[int, ...]]:
+    """A worker's GPUs, threads and cores: its part of what it shares with its neighbours."""
     own = facts[worker_nodes[rank]]
     neighbours = {
         r: facts[n] for r, n in enumerate(worker_nodes) if facts[n].machine == own.machine
@@ -145,13 +153,17 @@ def _devices(
     on_my_gpus = [r for r, other in neighbours.items() if other.gpus == own.gpus]
     on_my_cores = [r for r, other in neighbours.items() if other.cores == own.cores]
     gpus = _part(own.gpus, on_my_gpus.index(rank), len(on_my_gpus))
-    return gpus, own.threads or str(max(1, own.core_limit // len(on_my_cores)))
+    threads = own.threads or str(max(1, own.core_limit // len(on_my_cores)))
+    # On cores of its own, a CPU worker is not held up by its neighbours' threads.
+    fits = len(own.cores) == own.core_limit >= len(on_my_cores) > 1
+    is_pinned = fits and not (own.gpus or own.threads)
+    return gpus, threads, _part(own.cores, on_my_cores.index(rank), len(on_my_cores)) * is_pinned
 
 
-def _part(gpus: list[str], index: int, parts: int) -> tuple[str, ...]:
-    if len(gpus) < parts:
-        return (gpus[index % len(gpus)],) if gpus else ()
-    return tuple(gpus[index * len(gpus) // parts : (index + 1) * len(gpus) // parts])
+def _part(things: list[Device], index: int, parts: int) -> tuple[Device, ...]:
+    if len(things) < parts:
+        return (things[index % len(things)],) if things else ()
+    return tuple(things[index * len(things) // parts : (index + 1) * len(things) // parts])
 
 
 def describe(plan: Sequence[Process], facts: Sequence[Facts]) -> str:

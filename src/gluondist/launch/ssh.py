@@ -8,7 +8,7 @@ from pathlib import Path
 from ..cluster.description import Host
 
 PACKAGE = Path(__file__).parents[1]
-NOT_SYNCED = ("/.venv/", "__pycache__/")
+NOT_SYNCED = ("/.venv/", "/runs/", "__pycache__/")  # old results must not replace a host's own
 
 # The agent's source goes along on standard input, so a host needs nothing but Python, and never
 # runs another version than the launcher's. One line each: the login shell may be csh.

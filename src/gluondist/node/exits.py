@@ -45,6 +45,12 @@ class FailureWatch:
             raise FailingExit(status)
 
         sys.excepthook, sys.exit = excepthook, exit_
+        self._excepthook = excepthook
+
+    def notice_missed_exception(self) -> None:
+        """For use at exit, in case the script put an exception hook of its own in place of ours."""
+        if sys.excepthook is not self._excepthook and hasattr(sys, "last_value"):
+            self._failed(1)
 
     def _failed(self, code: int) -> None:
         if code and self.report and os.getpid() == self._pid:

@@ -7,6 +7,7 @@ time and memory, and every worker pays. So they are hidden during it, and load o
 from __future__ import annotations
 
 import contextlib
+import gc
 import importlib
 import sys
 from importlib.util import find_spec
@@ -35,9 +36,14 @@ class LoadedOnFirstUse:
 def deferred() -> Iterator[None]:
     hidden = [name for name in EXTRAS if name not in sys.modules and find_spec(name.split(".")[0])]
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type] # None means "not found"
+    was_collecting = gc.isenabled()
+    gc.disable()  # the import makes many thousands of functions and no garbage
     try:
         yield
     finally:
+        gc.freeze()  # so later collections, and the one at exit, need not look at them either
+        if was_collecting:
+            gc.enable()
         for name in hidden:
             del sys.modules[name]
     for name in hidden:

@@ -21,7 +21,7 @@ SECONDS_BETWEEN_REPORTS = 0.2
 
 
 def watch(mxnet: Any, failures: FailureWatch) -> None:
-    worker = Worker(mxnet.base._LIB)
+    worker = Worker(mxnet.base._LIB, failures)
     failures.report = worker.report_failure
     worker.wrap("MXKVStoreCreate", worker.create)
     worker.wrap("MXKVStoreFree", worker.free)
@@ -33,8 +33,8 @@ def watch(mxnet: Any, failures: FailureWatch) -> None:
 
 
 class Worker:
-    def __init__(self, engine: ctypes.CDLL) -> None:
-        self.engine = engine
+    def __init__(self, engine: ctypes.CDLL, failures: FailureWatch) -> None:
+        self.engine, self.failures = engine, failures
         self.channel = Channel()
         self.store: int | None = None  # the distributed store's handle
         self.last_report = 0.0
@@ -60,8 +60,9 @@ class Worker:
             self.store = handle._obj.value
             self.check_rank(handle._obj)
             # At exit MXNet drops the operations that have not begun, and the other workers would
-            # wait for ever for those pushes. This runs first.
+            # wait for ever for those pushes. Handlers run last to first.
             atexit.register(self.engine.MXNDArrayWaitAll)
+            atexit.register(self.failures.notice_missed_exception)
             # The store is never freed, so the engine's threads are still running at exit and
             # its C++ destructors would abort. Leave before them, with the script's own code.
             libc = ctypes.CDLL(None)

@@ -13,7 +13,9 @@ planned_rank = int(os.environ["DMLC_TASK_ID"])
 
 def reach(now):
     if now == moment and planned_rank == 1:
-        if action == "raise":
+        if action == "hook":
+            sys.excepthook = lambda *_: print("a hook of the script's own")
+        if action in ("raise", "hook"):
             raise ValueError("the seeded fault")
         if action == "exit":
             sys.exit(3)

@@ -1,9 +1,11 @@
 """The `quick` recipe in PyTorch's DistributedDataParallel, for torchrun. Prints pictures a second.
 
 The same network, batches and optimizer. Tuned as PyTorch's guide for CPUs advises: channels
-last, gradients as views of the bucket, a static graph, and no broadcast of BatchNorm's buffers.
+last, pinned cores, gradients as views of the bucket, a static graph, and no broadcast of
+BatchNorm's buffers.
 """
 
+import os
 import sys
 import time
 from typing import Any
@@ -43,6 +45,7 @@ def muon(weight: Any, velocity: Any, rate: float) -> None:
 
 def main(batch_size: int) -> None:
     distributed.init_process_group("gloo")
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[distributed.get_rank() :: 2])
     data, scaling = load("cifar10").train, Scaling()
     shard = ShardSampler(
         len(data), batch_size, distributed.get_rank(), distributed.get_world_size()
