@@ -28,8 +28,9 @@ lint: $(READY)
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
+# Three files at a time, since many tests spend their time waiting.
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest -n 3 --dist loadfile
 
 docs: $(READY)
 	$(BIN)/python tools/build_docs.py
