@@ -23,7 +23,7 @@ from testcluster import Unavailable
 OUTPUT = ROOT / "build" / "bench"
 USUAL: dict[str, Callable[[], Figures]] = {
     "quick": lambda: training_cases.recipe("quick", seeds=5),
-    "throughput": lambda: training_cases.throughput(rounds=3),
+    "throughput": lambda: training_cases.throughput(rounds=5),
     "startup": lambda: launcher_cases.startup(rounds=5),
     "curves": training_cases.curves,
 }

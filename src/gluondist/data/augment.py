@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -59,6 +60,9 @@ class Augmenter:
 
 def prefetch(make: Callable[[Item], Made], items: Iterable[Item]) -> Iterator[Made]:
     """`map(make, items)`, with the next result being made while the caller uses this one."""
+    if len(os.sched_getaffinity(0)) == 1:  # then a second thread only gets in the way
+        yield from map(make, items)
+        return
     with ThreadPoolExecutor(1) as pool:
         ready = None
         for item in items:
