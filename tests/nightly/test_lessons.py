@@ -2,6 +2,7 @@
 
 import html
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -80,7 +81,9 @@ def test_the_site_in_a_browser(site, tmp_path):
     search = (site / "search.html").as_uri() + "?q=staleness"
     probe = tmp_path / "probe.html"
     probe.write_text(PROBE.replace("PAGES", json.dumps(pages)).replace("SEARCH", repr(search)))
-    flags = ["--headless", "--no-sandbox", f"--user-data-dir={tmp_path}/profile", "--dump-dom"]
+    flags = ["--headless", f"--user-data-dir={tmp_path}/profile", "--dump-dom"]
+    flags += ["--no-sandbox"] * (os.geteuid() == 0)  # Chromium has none for root
+    flags += ["--disable-background-networking", "--disable-component-update", "--no-first-run"]
     flags += ["--allow-file-access-from-files", "--virtual-time-budget=60000"]
     flags += ["--host-resolver-rules=MAP * ~NOTFOUND"]  # no network
     dom = subprocess.check_output([browser, *flags, probe.as_uri()], text=True, timeout=300)

@@ -57,6 +57,9 @@ def accuratenet(classes: int, sample: NDArray[np.float32]) -> gluon.HybridBlock:
     for width in (96, 128):
         net.add(*_convolution(width, pool=True), Residual(*_convolution(width)))
     net.add(nn.GlobalMaxPool2D(), _head(classes))
+    # Maxima are large, so at the full rate the head overshoots.
+    net[-1].weight.lr_mult = 0.3
+    net.collect_params(".*beta").setattr("lr_mult", 10)
     return net
 
 
