@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import runpy
 import shutil
 import subprocess
 import sys
@@ -23,7 +22,10 @@ EXTRAS = ("gluoncv", "mpi", "tensorboard")
 
 def main(build: str, groups: list[str]) -> None:
     if sys.platform != "linux" or os.uname().machine != "x86_64":
-        sys.exit(runpy.run_path(str(ROOT / "src/gluondist/node/compat.py"))["why_missing"]())
+        sys.path.insert(0, str(ROOT / "src"))
+        from gluondist.node.compat import why_missing
+
+        sys.exit(why_missing())
     if build not in BUILDS:
         sys.exit(f"MXNET={build} is not one of {', '.join(BUILDS)}")
     sync = [find_uv(), "sync", "--frozen", "--inexact", "--group", "docs"]

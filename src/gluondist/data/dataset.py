@@ -53,6 +53,15 @@ class ArrayPictures(Pictures):
         super().__init__(labels, size)
         self._blocks = blocks
 
+    def take(self, indices: Integers) -> Pixels:
+        if self._blocks[0].shape[2:] != (self.size, self.size):
+            return super().take(indices)
+        batch = np.empty((len(indices), 3, self.size, self.size), np.uint8)
+        blocks, rows = np.divmod(indices, len(self._blocks[0]))
+        for block in np.unique(blocks):
+            batch[blocks == block] = self._blocks[block][rows[blocks == block]]
+        return batch
+
     def picture(self, index: int) -> Pixels:
         return resize(self._original(index), self.size)
 

@@ -61,11 +61,15 @@ def with_thread_limits(env: Mapping[str, str]) -> dict[str, str]:
     return {**defaults, **env}
 
 
-def with_hook(env: Mapping[str, str], channel: str, secret: str) -> dict[str, str]:
+def with_hook_in_reach(env: Mapping[str, str]) -> dict[str, str]:
+    """Lets any Python import our `node` package, as `gluondist_node`."""
     python_path = filter(None, [str(HOOK_FOLDER), env.get("PYTHONPATH")])
+    return {**env, "PYTHONPATH": os.pathsep.join(python_path)}
+
+
+def with_hook(env: Mapping[str, str], channel: str, secret: str) -> dict[str, str]:
     return {
-        **env,
-        "PYTHONPATH": os.pathsep.join(python_path),
+        **with_hook_in_reach(env),
         "PYTHONUNBUFFERED": "1",
         "GLUONDIST_HOOK": str(HOOK_FOLDER),
         "GLUONDIST_CHANNEL": channel,

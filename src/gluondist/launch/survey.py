@@ -13,6 +13,7 @@ from pathlib import Path
 from ..cluster import network
 from ..cluster.description import ClusterError
 from ..node.compat import why_missing
+from . import environment
 from .command import Command, mxnet_version
 
 NEWEST_GPU = 8  # MXNet's last wheels hold machine code up to compute capability 8.x, and no PTX
@@ -115,12 +116,12 @@ def _missing_files(setup: Setup, command: Command) -> list[str]:
 
 def _import_problems(python: str, env: dict[str, str]) -> list[str]:
     check = (
-        "import runpy, sys; runpy.run_path(sys.argv[1])['install'](); import mxnet.runtime; "
+        "import gluondist_node.compat; gluondist_node.compat.install(); import mxnet.runtime; "
         "assert mxnet.runtime.Features().is_enabled('DIST_KVSTORE'), 'built without DIST_KVSTORE'"
     )
-    compat = Path(__file__).parents[1] / "node" / "compat.py"
+    env = environment.with_hook_in_reach(env)
     run = subprocess.run(
-        [python, "-c", check, str(compat)], env=env, stdin=subprocess.DEVNULL, capture_output=True
+        [python, "-c", check], env=env, stdin=subprocess.DEVNULL, capture_output=True
     )
     last_line = run.stderr.decode(errors="replace").strip().rpartition("\n")[2]
     return [f"MXNet does not work: {last_line}"] if run.returncode else []

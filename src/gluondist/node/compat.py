@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import os
 import sys
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Callable, ContextManager
+from typing import Any, Callable
+
+from . import extras
 
 SYSTEM_PACKAGES = {"libgomp.so.1": "libgomp1", "libquadmath.so.0": "libquadmath0"}
 
@@ -95,19 +96,12 @@ def _restore_numpy_aliases() -> None:
         vars(numpy).setdefault(builtin.__name__, builtin)
 
 
-def _extras_deferred() -> ContextManager[None]:
-    if not __package__:  # run as a lone file, to check a host
-        return contextlib.nullcontext()
-    from .extras import deferred
-
-    return deferred()
-
-
 class MXNetFinder:
-    """Steps in around `import mxnet`. The launcher's hook adds its own steps to both lists."""
+    """Steps in around `import mxnet`. The launcher's hook adds its own steps to the lists."""
 
     def __init__(self) -> None:
         self.before: list[Callable[[Path], None]] = []  # each gets the package's folder
+        self.once_loadable: list[Callable[[], None]] = []
         self.after: list[Callable[[ModuleType], None]] = []
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
@@ -129,7 +123,9 @@ class MXNetFinder:
                 load_engine(package)
                 _check_driver_link()
             _restore_numpy_aliases()
-            with _extras_deferred():
+            with extras.deferred():
+                for step in self.once_loadable:
+                    step()
                 run_package(module)
             for late_step in self.after:
                 late_step(module)

@@ -1,6 +1,6 @@
 """Keeps `import mxnet` from loading large packages that it hardly uses.
 
-Where scikit-learn, SciPy, pandas and OpenCV are installed, they more than double the import's
+Requests, and scikit-learn, SciPy, pandas and OpenCV where installed, more than double the import's
 time and memory, and every worker pays. So they are hidden during it, and load on first use.
 """
 
@@ -11,12 +11,15 @@ import gc
 import importlib
 import sys
 from importlib.util import find_spec
+from types import SimpleNamespace
 from typing import Any, Iterator
 
 # Each package, and the names under which MXNet keeps it.
 EXTRAS = {
     "scipy.stats": ["mxnet.contrib.quantization.stats", "mxnet.test_utils.ss"],
     "cv2": ["mxnet.image.image.cv2", "mxnet.recordio.cv2"],
+    "scipy.sparse": ["mxnet.ndarray.sparse.spsp", "mxnet.ndarray.utils.spsp"],
+    "requests": ["mxnet.gluon.utils.requests", "mxnet.test_utils.requests"],
     "pandas": ["mxnet.notebook.callback.pd"],
     "sklearn": [],  # only a base class for the deprecated FeedForward, which does without
 }
@@ -29,13 +32,27 @@ class LoadedOnFirstUse:
     def __getattr__(self, attribute: str) -> Any:
         if attribute.startswith("_"):
             raise AttributeError(attribute)
+        if sys.modules.get(self._name) is self:
+            del sys.modules[self._name]
         return getattr(importlib.import_module(self._name), attribute)
+
+
+class SparseOnFirstUse(LoadedOnFirstUse):
+    @property
+    def csr(self) -> Any:
+        """`nd.array` asks if its input is a csr_matrix. Until SciPy is loaded, nothing is."""
+        return SimpleNamespace(csr_matrix=getattr(sys.modules.get(self._name), "csr_matrix", ()))
 
 
 @contextlib.contextmanager
 def deferred() -> Iterator[None]:
     hidden = [name for name in EXTRAS if name not in sys.modules and find_spec(name.split(".")[0])]
-    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type] # None means "not found"
+    stand_ins: dict[str, Any] = {
+        name: (SparseOnFirstUse if name == "scipy.sparse" else LoadedOnFirstUse)(name)
+        for name in hidden
+    }
+    for name in hidden:  # None means "not found", which MXNet accepts of all but requests
+        sys.modules[name] = stand_ins[name] if name == "requests" else None  # type: ignore[assignment]
     was_collecting = gc.isenabled()
     gc.disable()  # the import makes many thousands of functions and no garbage
     try:
@@ -45,9 +62,10 @@ def deferred() -> Iterator[None]:
         if was_collecting:
             gc.enable()
         for name in hidden:
-            del sys.modules[name]
+            if sys.modules.get(name, True) in (None, stand_ins[name]):
+                del sys.modules[name]
     for name in hidden:
         for place in EXTRAS[name]:
             module, _, attribute = place.rpartition(".")
             if module in sys.modules:
-                setattr(sys.modules[module], attribute, LoadedOnFirstUse(name))
+                setattr(sys.modules[module], attribute, stand_ins[name])

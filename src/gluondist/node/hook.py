@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from types import ModuleType
 
-from . import compat
+from . import compat, operators
 from .exits import FailureWatch
 
 
@@ -30,4 +30,5 @@ def install() -> None:
         worker.watch(mxnet, failures)
 
     finder.before.append(take_over)
+    finder.once_loadable.append(operators.make_on_first_call)
     finder.after.append(watch)

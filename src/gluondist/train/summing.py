@@ -5,7 +5,7 @@ Each message to a server has a fixed cost, so gradients travel fused, in a few b
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from mxnet import gluon, nd
@@ -28,11 +28,8 @@ class Bucket:
         self.dtype = np.float64 if is_double else np.float32
         self.flat = [nd.zeros(ends[-1], device, self.dtype) for device in parameters[0].list_ctx()]
         self._views = [
-            [
-                flat[end - size : end].reshape(p.shape)
-                for p, size, end in zip(parameters, sizes, ends, strict=True)
-            ]
-            for flat in self.flat
+            [flat[end - size : end].reshape(parameter.shape) for flat in self.flat]
+            for parameter, size, end in zip(parameters, sizes, ends, strict=True)
         ]
         self.two_bit = TwoBit(job, sizes) if compression == "2bit" else None
         if self.two_bit:
@@ -43,12 +40,9 @@ class Bucket:
             )
 
     def collect(self) -> None:
-        gradients = zip(*(parameter.list_grad() for parameter in self.parameters), strict=True)
-        for flat, on_device in zip(self.flat, gradients, strict=True):
-            dense = (g if g.stype == "default" else g.tostype("default") for g in on_device)
-            nd.concat(
-                *(g.astype(self.dtype, copy=False).reshape(-1) for g in dense), dim=0, out=flat
-            )
+        # One copy each: on the CPU, nd.concat takes several times as long.
+        for gradient, view in self._pairs():
+            _copy(gradient, view)
 
     def add_up(self) -> None:
         """Ask for the sum. The engine sends this bucket as soon as its gradients exist."""
@@ -74,12 +68,18 @@ class Bucket:
                 total = nd.array(self.two_bit.decode(total.asnumpy()))
             for flat in self.flat:
                 total.astype(self.dtype, copy=False).copyto(flat)
-        for index, parameter in enumerate(self.parameters):
-            for views, gradient in zip(self._views, parameter.list_grad(), strict=True):
-                view = views[index]
-                (view if gradient.stype == "default" else view.tostype(gradient.stype)).copyto(
-                    gradient
-                )
+        for gradient, view in self._pairs():
+            _copy(view, gradient)
+
+    def _pairs(self) -> Iterator[tuple[nd.NDArray, nd.NDArray]]:
+        """Each gradient on each device, with its place in that device's flat array."""
+        for parameter, views in zip(self.parameters, self._views, strict=True):
+            yield from zip(parameter.list_grad(), views, strict=True)
+
+
+def _copy(source: nd.NDArray, target: nd.NDArray) -> None:
+    is_alike = type(source) is type(target)  # or one of them is a sparse gradient
+    (source if is_alike else source.tostype(target.stype)).copyto(target)
 
 
 def make_buckets(job: Job, parameters: Sequence[gluon.Parameter], compression: str) -> list[Bucket]:

@@ -131,15 +131,18 @@ class Trainer(gluon.Trainer):
 
     def buckets(self) -> list[Bucket]:
         """How the gradients travel; none do on a single device."""
-        trainable = [parameter for parameter in self.parameters if parameter.grad_req != "null"]
+        trainable = self._now_trainable()
         if trainable != self._trainable:  # the first step, or a layer was frozen or thawed
             self._trainable = trainable
             if self.job.size > 1 or len(trainable[0].list_ctx()) > 1 or self.compression != "none":
                 self._buckets = make_buckets(self.job, trainable, self.compression)
         return self._buckets
 
+    def _now_trainable(self) -> list[gluon.Parameter]:
+        return [parameter for parameter in self.parameters if parameter.grad_req != "null"]
+
     def _step_on_servers(self, batch_size: int) -> None:
-        trainable = [parameter for parameter in self.parameters if parameter.grad_req != "null"]
+        trainable = self._now_trainable()
         if self.job.optimizer_on_servers is not self.optimizer:
             raise TrainingError(
                 "dist_async servers run one optimizer, and a later Trainer has replaced this "
@@ -163,7 +166,7 @@ class Trainer(gluon.Trainer):
 
     def _settle_stale_gradients(self) -> None:
         """A layer that this device skipped adds zero, and is updated if any device used it."""
-        trainable = [parameter for parameter in self.parameters if parameter.grad_req != "null"]
+        trainable = self._now_trainable()
         used = np.zeros(len(trainable))
         for index, parameter in enumerate(trainable):
             for weight, gradient in zip(parameter.list_data(), parameter.list_grad(), strict=True):
