@@ -17,18 +17,19 @@ MAY_IMPORT = {
     "cluster": set(),
     "launch": {"cluster", "node"},
     "node": set(),
-    "data": set(),
-    "train": {"data", "plots"},
+    "data": {"bars"},
+    "train": {"bars", "data", "plots"},
 }
 
 
 def imports(path):
     """(is ours, top name) for each import, wherever it stands."""
+    depth = len(path.relative_to(PACKAGE).parts)  # as many dots lead to the package itself
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import):
             yield from ((False, alias.name.split(".")[0]) for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and node.level != 1:
-            yield node.level == 2, (node.module or "").split(".")[0]
+        elif isinstance(node, ast.ImportFrom) and node.level in (0, depth):
+            yield node.level == depth, (node.module or "").split(".")[0]
 
 
 @pytest.mark.parametrize("part", MAY_IMPORT)
@@ -59,10 +60,13 @@ def test_mxnet_imports():
 
 def test_large_extras_load_only_when_mxnet_uses_them():
     code = (
-        "import sys, gluondist, mxnet; print({'sklearn', 'scipy.stats'} & set(sys.modules)); "
-        "import sklearn.base; print(mxnet.test_utils.ss.norm.cdf(0))"
+        "import sys, gluondist, mxnet; mxnet.nd.array([1]); "
+        "print({'sklearn', 'scipy.stats', 'scipy.sparse', 'requests'} & set(sys.modules)); "
+        "import sklearn.base; print(mxnet.test_utils.ss.norm.cdf(0)); "
+        "sparse = mxnet.nd.ones((1, 2)).tostype('csr').asscipy(); "
+        "print(mxnet.nd.array(sparse).stype, mxnet.gluon.utils.requests.codes.ok)"
     )
-    assert run_python("-c", code).stdout == "set()\n0.5\n"
+    assert run_python("-c", code).stdout == "set()\n0.5\ncsr 200\n"
 
 
 def test_a_missing_mxnet_says_what_to_install():

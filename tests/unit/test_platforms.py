@@ -10,9 +10,9 @@ import yaml
 from gluondist.cluster import slurm
 from gluondist.cluster.description import ClusterError
 from gluondist.cluster.platforms import BY_HAND, detect, with_overrides
-from gluondist.launch.handshake import Handshake, WrongSecret
 from gluondist.launch.options import parse_options
-from gluondist.launch.situation import find_platform, fit_options
+from gluondist.launch.rendezvous.handshake import Handshake, WrongSecret
+from gluondist.launch.rendezvous.situation import find_platform, fit_options
 
 from support import jobs
 from support.platforms import variables

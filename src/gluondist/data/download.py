@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import http.client
-import os
 import sys
 import time
 import urllib.error
@@ -13,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import IO
 
+from ..bars import bar_if_watched
 from .cifar import LARGEST_ARCHIVE
 from .errors import DataError, reason
 
@@ -73,13 +73,9 @@ def _body(response: http.client.HTTPResponse, url: str) -> Iterator[bytes]:
 def _progress(url: str, total: int) -> Iterator[Callable[[int], object]]:
     """A bar on a terminal, and a line now and then in a log."""
     print(f"Downloading {url}", file=sys.stderr, flush=True)
-    # Under the launcher stderr is a pipe, and this variable says that a terminal is behind it.
-    columns = os.environ.get("GLUONDIST_COLUMNS", "")
-    if columns.isdecimal() or sys.stderr.isatty():
-        from tqdm import tqdm
-
-        width = max(30, int(columns) - 16) if columns.isdecimal() else None  # room for the tag
-        with tqdm(total=total or None, unit="B", unit_scale=True, ncols=width) as bar:
+    bar = bar_if_watched(total=total or None, unit="B", unit_scale=True)
+    if bar is not None:
+        with bar:
             yield lambda received: bar.update(received - bar.n)
         return
 

@@ -6,7 +6,5 @@ Reading order:
     preflight, survey, plan      checking the hosts, and the job as data
     agent, child, tree, ports    one host's processes
     job, supervise, outcome      attempts, and why each ended
-
-Where a platform starts the nodes, they dial the coordinator instead: situation, replica and submit
-choose the part to play, and meeting, reception, handshake and member make the connection.
+    rendezvous/                  where a platform starts the nodes, and they dial in
 """

@@ -8,10 +8,11 @@ from typing import Callable, Sequence
 
 from ..cluster.description import ClusterError
 from ..cluster.platforms import Platform
-from . import checkup, outcome, situation
+from . import checkup, outcome
 from .console import Console
 from .job import Job
 from .options import SUBMITTERS, Options, parse_options
+from .rendezvous import situation
 from .starters import Direct
 
 
@@ -46,7 +47,8 @@ def _launch(options: Options) -> int:
 
 
 def _run_as_one_of_many(platform: Platform, options: Options, console: Console) -> int:
-    from .replica import Coordinator, Follower  # not at the top: a local job need not wait for it
+    # Not at the top: a local job need not wait for the import.
+    from .rendezvous.replica import Coordinator, Follower
 
     if options.dry_run:
         return checkup.guessed_run(platform.hosts, options)
@@ -56,7 +58,7 @@ def _run_as_one_of_many(platform: Platform, options: Options, console: Console) 
 
 
 def _submit(options: Options, console: Console) -> int:
-    from .submit import Submitter
+    from .rendezvous.submit import Submitter
 
     submitter = Submitter(options, console)
     options = replace(options, num_workers=len(submitter.hosts))

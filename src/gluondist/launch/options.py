@@ -110,6 +110,8 @@ def parse_options(
     words = words or default_command
     if not words or not words[0].strip():
         parser.error("give the command to run, such as train.py")
+    if flags.hostfile and flags.launcher == "local":
+        parser.error("--launcher local runs on this host alone; drop it, or drop -H")
     flags.command = parse_command(words)
     options = Options(**vars(flags))
     return replace(options, num_servers=0) if options.uses_mpi else options

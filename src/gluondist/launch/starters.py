@@ -50,13 +50,17 @@ def local_setup(options: Options, secret: str) -> Setup:
     )
 
 
+def for_another_host(setup: Setup) -> Setup:
+    """With the variables that an agent here would inherit, and one there needs."""
+    passed_on = {**environment.sent_over_ssh(os.environ), **setup.env["all"]}
+    return replace(setup, env={**setup.env, "all": passed_on})
+
+
 class Direct:
     """Starts the agents from here: on this machine directly, on the others over ssh."""
 
     def __init__(self, options: Options, thorough: bool = False) -> None:
         self.options, self.thorough = options, thorough
-        if options.hostfile and options.launcher == "local":
-            raise ClusterError("--launcher local runs on this host alone; drop it, or drop -H")
         if options.ssh_config and not options.ssh_config.is_file():
             raise ClusterError(f"cannot find the ssh config {options.ssh_config}")
         hosts = read_hostfile(options.hostfile) if options.hostfile else (Host("localhost"),)
@@ -65,8 +69,7 @@ class Direct:
 
     def connect(self, nodes: Nodes) -> dict[Node, Setup | None]:
         here = replace(local_setup(self.options, os.urandom(32).hex()), thorough=self.thorough)
-        passed_on = {**environment.sent_over_ssh(os.environ), **here.env["all"]}
-        there = replace(here, env={**here.env, "all": passed_on})
+        there = for_another_host(here)
         setups: dict[Node, Setup | None] = {}
         for host in (share.host for share in self.shares):
             if host.is_this_machine:

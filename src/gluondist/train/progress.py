@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import os
-import sys
 import time
-from typing import Any
+
+from ..bars import bar_if_watched
 
 SECONDS_BETWEEN_LINES = 10
 
@@ -14,14 +13,7 @@ class Progress:
     def __init__(self, first_step: int, steps: int) -> None:
         self.steps = steps
         self._last_line = time.monotonic()
-        self._bar: Any = None
-        # Under the launcher our output is a pipe; it says when its own is a terminal.
-        columns = int(os.environ.get("GLUONDIST_COLUMNS", 0))
-        if columns or sys.stderr.isatty():
-            from tqdm import tqdm
-
-            width = min(columns - 1, 100) if columns else None
-            self._bar = tqdm(total=steps, initial=first_step, unit="step", ncols=width, leave=False)
+        self._bar = bar_if_watched(total=steps, initial=first_step, unit="step", leave=False)
 
     def update(self, step: int, loss: float) -> None:
         if self._bar is not None:

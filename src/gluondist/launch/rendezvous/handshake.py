@@ -16,7 +16,7 @@ import socket
 import time
 from typing import Any
 
-from .link import Message
+from ..link import Message
 
 SECONDS_TO_ANSWER = 20.0
 LONGEST_LINE = 4096

@@ -21,21 +21,21 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import IO
 
-from ..cluster.description import ClusterError, Host
-from ..cluster.hostfile import read_hostfile
-from ..cluster.network import LOOPBACK
-from ..cluster.variables import number
-from . import environment, ssh
-from .console import Console
+from ...cluster.description import ClusterError, Host
+from ...cluster.hostfile import read_hostfile
+from ...cluster.network import LOOPBACK
+from ...cluster.variables import number
+from .. import environment, ssh
+from ..console import Console
+from ..nodes import Node, Nodes
+from ..options import Options
+from ..outcome import CANNOT_START, JobEnded, Outcome
+from ..plan import share_out
+from ..starters import for_another_host, local_setup
+from ..survey import Setup
 from .meeting import Meeting, own_address, write_private
 from .member import INVITATION
-from .nodes import Node, Nodes
-from .options import Options
-from .outcome import CANNOT_START, JobEnded, Outcome
-from .plan import share_out
 from .reception import Reception, dismiss, place_servers
-from .starters import local_setup
-from .survey import Setup
 
 PR_SET_PDEATHSIG = 1
 HOSTS_KNOWN_TO_MPIRUN = (
@@ -47,7 +47,7 @@ HOSTS_KNOWN_TO_MPIRUN = (
 )
 START_MEMBER = (
     "import sys; sys.path[0:0] = sys.argv[1:]; "
-    "from gluondist.launch import member; member.accept_invitation()"
+    "from gluondist.launch.rendezvous import member; member.accept_invitation()"
 )
 MEMBER = [sys.executable, "-I", "-S", "-c", START_MEMBER, str(ssh.PACKAGE.parent)]
 
@@ -140,8 +140,6 @@ class Submitter:
     """A Starter that does no work of its own, so it may run on a login node."""
 
     def __init__(self, options: Options, console: Console) -> None:
-        if options.hostfile and options.launcher == "local":
-            raise ClusterError("--launcher local runs on this host alone; drop it, or drop -H")
         self.options, self.console = options, console
         self.hosts = _one_host_a_worker(options)
         describe = {"slurm": srun, "sge": qsub}.get(options.launcher or "", mpirun)
@@ -162,11 +160,7 @@ class Submitter:
         is_here = all(host.is_this_machine for host in self.hosts)
         peer = self.hosts[-1].name if options.hostfile else None
         address = LOOPBACK if is_here else own_address(options, peer)
-        first, last = options.port_range or (0, 0)
-        try:
-            port = reception.listen(address, range(first, last + 1))
-        except OSError as error:
-            raise ClusterError(f"cannot listen on {address}: {error.strerror}") from None
+        port = reception.listen_anywhere(address, options.port_range)
         process, said = self._submit(Meeting(address, port, secret, ""))
 
         def check_on_it() -> None:
@@ -187,10 +181,9 @@ class Submitter:
 
     def _submit(self, meeting: Meeting) -> tuple[subprocess.Popen[bytes], IO[bytes]]:
         submission, setup = self.submission, local_setup(self.options, secret="")
-        passed_on = {**environment.sent_over_ssh(os.environ), **setup.env["all"]}
         invitation = {
             "meeting": asdict(meeting),
-            "setup": asdict(replace(setup, env={**setup.env, "all": passed_on})),
+            "setup": asdict(for_another_host(setup)),
             "numbered_by": submission.numbered_by,
             "has_names": submission.keeps_order,
         }

@@ -11,21 +11,21 @@ import time
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from ..cluster import network
-from ..cluster.description import ClusterError
-from ..cluster.platforms import Platform
-from . import outcome
-from .console import Console
+from ...cluster import network
+from ...cluster.description import ClusterError
+from ...cluster.platforms import Platform
+from .. import outcome
+from ..console import Console
+from ..job import Signals, finish, outcome_of
+from ..nodes import Node, Nodes
+from ..options import Options
+from ..outcome import TIMED_OUT, JobEnded, Outcome
+from ..starters import local_setup
+from ..survey import Setup
 from .handshake import WrongSecret, job_secret
-from .job import Signals, finish, outcome_of
 from .meeting import Meeting, own_address, read_private, write_private
 from .member import Membership
-from .nodes import Node, Nodes
-from .options import Options
-from .outcome import TIMED_OUT, JobEnded, Outcome
 from .reception import Reception, dismiss, place_servers, sort_by_name
-from .starters import local_setup
-from .survey import Setup
 
 NO_SECRET = (
     "gluondist: warning: GLUONDIST_SECRET is not set. Anyone who can reach {meeting} can join "
@@ -99,11 +99,7 @@ class Coordinator:
 
     def _open_anywhere(self, reception: Reception, secret: str) -> Meeting:
         address = network.LOOPBACK if is_one_machine(self.platform) else own_address(self.options)
-        first, last = self.options.port_range or (0, 0)
-        try:
-            port = reception.listen(address, range(first, last + 1))
-        except OSError as error:
-            raise ClusterError(f"cannot listen on {address}: {error.strerror}") from None
+        port = reception.listen_anywhere(address, self.options.port_range)
         return Meeting(address, port, secret, job_id(self.platform))
 
     def _open_as_agreed(self, reception: Reception) -> None:
@@ -122,7 +118,7 @@ class Coordinator:
         reception.close(keep=wanted)
         for address in set(wanted) - reception.listeners.keys():
             try:
-                reception.listen(address, [port])
+                reception.listen(address, port)
             except OSError as error:
                 reception.say_once(
                     f"cannot listen on {address}:{port} yet ({os.strerror(error.errno or 0)}); "

@@ -9,13 +9,13 @@ import time
 from dataclasses import asdict, replace
 from typing import Callable, Sequence
 
-from ..cluster.description import Host
-from ..cluster.platforms import natural_order, one_server_a_machine
-from .console import Console
+from ...cluster.description import ClusterError, Host
+from ...cluster.platforms import natural_order, one_server_a_machine
+from ..console import Console
+from ..link import Message, in_background
+from ..nodes import Node, Nodes
+from ..outcome import TIMED_OUT, JobEnded, Outcome
 from .handshake import Handshake, WrongSecret
-from .link import Message, in_background
-from .nodes import Node, Nodes
-from .outcome import TIMED_OUT, JobEnded, Outcome
 
 SECONDS_BETWEEN_REMINDERS = 30.0
 
@@ -34,18 +34,21 @@ class Reception:
         self._arrivals: queue.SimpleQueue[tuple[Handshake, Message]] = queue.SimpleQueue()
         self._said: set[str] = set()
 
-    def listen(self, address: str, ports: Sequence[int]) -> int:
-        """On the first of `ports` that is free, which is returned. Raises OSError."""
-        for port in ports:
-            try:
-                listener = socket.create_server((address, port), backlog=4096)
-                break
-            except OSError:
-                if port == ports[-1]:
-                    raise
-        self.listeners[address] = listener
+    def listen(self, address: str, port: int) -> int:
+        """Returns the port, since 0 asks for any. Raises OSError."""
+        listener = self.listeners[address] = socket.create_server((address, port), backlog=4096)
         in_background(self._accept, listener)
         return int(listener.getsockname()[1])
+
+    def listen_anywhere(self, address: str, port_range: tuple[int, int] | None) -> int:
+        """On the first free port of the range, or with no range on any. Returns the port."""
+        first, last = port_range or (0, 0)
+        for port in range(first, last + 1):
+            try:
+                return self.listen(address, port)
+            except OSError as error:
+                reason = error.strerror
+        raise ClusterError(f"cannot listen on {address}: {reason}")
 
     def close(self, keep: Sequence[str] = ()) -> None:
         for address in self.listeners.keys() - keep:

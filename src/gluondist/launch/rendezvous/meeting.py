@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..cluster import network
-from ..cluster.description import ClusterError
-from .options import Options
+from ...cluster import network
+from ...cluster.description import ClusterError
+from ..options import Options
 
 
 @dataclass(frozen=True)

@@ -17,16 +17,16 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Callable
 
-from ..cluster.description import Host
-from . import outcome
-from .console import Console
+from ...cluster.description import Host
+from .. import outcome
+from ..console import Console
+from ..job import Signals, outcome_of
+from ..link import SECONDS_UNTIL_LOST, Link, Message
+from ..nodes import Nodes
+from ..outcome import Outcome
+from ..survey import Setup
 from .handshake import Handshake, WrongSecret, job_secret
-from .job import Signals, outcome_of
-from .link import SECONDS_UNTIL_LOST, Link, Message
 from .meeting import Meeting, read_private
-from .nodes import Nodes
-from .outcome import Outcome
-from .survey import Setup
 
 INVITATION = "GLUONDIST_INVITATION"
 
