@@ -21,24 +21,22 @@ from gluondist.plots import compare_runs
 from testcluster import Unavailable
 
 OUTPUT = ROOT / "build" / "bench"
-USUAL: dict[str, Callable[[], Figures]] = {
-    "quick": lambda: training_cases.recipe("quick", seeds=5),
-    "throughput": lambda: training_cases.throughput(rounds=5),
+SEEDS = {"quick": 5, "classic": 1, "accurate": 2}  # of each recipe
+OTHER_CASES: dict[str, Callable[[], Figures]] = {
+    "throughput": lambda: training_cases.throughput(rounds=7),
     "startup": lambda: launcher_cases.startup(rounds=5),
     "curves": training_cases.curves,
-}
-LONG: dict[str, Callable[[], Figures]] = {
     "memory": training_cases.memory,
     "step-cost": training_cases.step_cost,
     "slow-link": training_cases.slow_link,
-    "classic": lambda: training_cases.recipe("classic", seeds=1),
-    "accurate": lambda: training_cases.recipe("accurate", seeds=2),
 }
+ALL = [*SEEDS, *OTHER_CASES]
+USUAL = ["quick", "throughput", "startup", "curves"]
 
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name in {**USUAL, **LONG}:
+    for name in ALL:
         parser.add_argument(f"--{name}", dest="cases", action="append_const", const=name)
     parser.add_argument("--all", action="store_true", help=f"(default: {', '.join(USUAL)})")
     return parser
@@ -53,7 +51,8 @@ def lines(figures: Figures) -> Iterator[str]:
     for name, figure in figures.items():
         if isinstance(figure, dict):
             low, middle, high = (f"{figure[key]:.5g}" for key in ("min", "median", "max"))
-            yield f"  {name:44} {middle:>8}  ({low} to {high} in {figure['runs']})"
+            mean = f"; mean {figure['mean']:.5g}" if "mean" in figure else ""
+            yield f"  {name:44} {middle:>8}  ({low} to {high} in {figure['runs']}{mean})"
 
 
 def draw(results: Figures) -> None:
@@ -67,18 +66,24 @@ def draw(results: Figures) -> None:
         figure.savefig(OUTPUT / "recipes.png")
 
 
+def measure(names: list[str]) -> Iterator[tuple[str, Figures]]:
+    if seeds := {name: SEEDS[name] for name in names if name in SEEDS}:
+        print(f"measuring {', '.join(seeds)}", flush=True)
+        yield from training_cases.recipes(seeds).items()
+    for name in (name for name in names if name in OTHER_CASES):
+        print(f"measuring {name}", flush=True)
+        try:
+            yield name, OTHER_CASES[name]()
+        except Unavailable as reason:
+            print(f"{name} was not run: {reason}", file=sys.stderr)
+
+
 def main() -> None:
-    flags, cases, file = build_parser().parse_args(), {**USUAL, **LONG}, OUTPUT / "results.json"
+    flags, file = build_parser().parse_args(), OUTPUT / "results.json"
     OUTPUT.mkdir(parents=True, exist_ok=True)
     results = json.loads(file.read_text()) if file.exists() else {}
-    for name in cases if flags.all else flags.cases or USUAL:
-        print(name, flush=True)
-        try:
-            figures = cases[name]()
-        except Unavailable as reason:
-            print(f"  not run: {reason}", file=sys.stderr)
-            continue
-        print(*lines(figures), sep="\n", flush=True)
+    for name, figures in measure(ALL if flags.all else flags.cases or USUAL):
+        print(name, *lines(figures), sep="\n", flush=True)
         results[name] = {
             "date": str(datetime.date.today()),
             "hardware": hardware(),

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 
-from .running import LAUNCH, TORCH, Figures, alternately, free_port, run, torchrun
+from .running import LAUNCH, TORCH, Figures, alternately, free_port, run, spread, torchrun
 
 EMPTY = "import gluondist, mxnet; store = mxnet.kv.create('dist_sync')"
 EMPTY_TORCH = (
@@ -22,16 +22,20 @@ FAILING = (
 def startup(rounds: int) -> Figures:
     """Seconds from start to exit."""
     peer = ["--no-python", TORCH / "bin" / "python", "-c", EMPTY_TORCH]
-    return alternately(
+    empty_jobs = alternately(
         rounds,
         {
             "empty job, our launcher": lambda: run([*LAUNCH, "-n", 2, "python", "-c", EMPTY])[0],
             "empty job, by hand": _by_hand,
             "empty job, torchrun": lambda: run([*torchrun(), *peer])[0],
-            "100 trivial processes": lambda: run([*LAUNCH, "-n", 100, "-s", 0, "true"])[0],
-            "from a failure to the exit": _time_to_end,
         },
     )
+    hundred = [*LAUNCH, "-n", 100, "-s", 0, "true"]
+    return {
+        **empty_jobs,
+        "100 trivial processes": spread([run(hundred)[0] for _ in range(rounds)]),
+        "from a failure to the exit": spread([_time_to_end() for _ in range(rounds)]),
+    }
 
 
 def _by_hand() -> float:

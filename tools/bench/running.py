@@ -72,9 +72,16 @@ def spread(values: Sequence[float]) -> Figures:
 
 
 def alternately(rounds: int, contenders: Mapping[str, Callable[[], float]]) -> Figures:
-    """One measurement of each in turn, so that the machine's moods fall on all alike."""
-    rows = [[measure() for measure in contenders.values()] for _ in range(rounds)]
-    return dict(zip(contenders, map(spread, zip(*rows, strict=True)), strict=True))
+    """One measurement of each in turn, so that the machine's moods fall on all alike.
+
+    The first contender is ours. Its ratio to each other one is taken within a round.
+    """
+    rows = [{name: measure() for name, measure in contenders.items()} for _ in range(rounds)]
+    ours, *peers = contenders
+    return {
+        **{name: spread([row[name] for row in rows]) for name in contenders},
+        **{f"ours / {peer}": spread([row[ours] / row[peer] for row in rows]) for peer in peers},
+    }
 
 
 def torchrun() -> list[object]:

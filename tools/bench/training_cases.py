@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+import re
 import statistics
 import sys
 import tempfile
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from shutil import which
 
@@ -27,8 +29,8 @@ from .running import (
 
 BATCH = 256  # the quick recipe's
 PEAK_MEMORY = (
-    "import re, runpy, sys; sys.argv.pop(0); runpy.run_path(sys.argv[0], run_name='__main__'); "
-    r"print('result', re.search(r'VmHWM:\s*(\d+)', open('/proc/self/status').read())[1])"
+    "import runpy, sys; sys.argv.pop(0); runpy.run_path(sys.argv[0], run_name='__main__'); "
+    "print(open('/proc/self/status').read())"
 )
 
 
@@ -63,13 +65,20 @@ def throughput(rounds: int) -> Figures:
     return alternately(rounds, contenders)
 
 
-def recipe(name: str, seeds: int) -> Figures:
-    """The whole command with two workers, once for each seed."""
-    runs = [train(2, "--recipe", name, "--seed", seed, limit=36_000) for seed in range(seeds)]
-    figures: Figures = {
-        "wall": spread([one["wall"] for one in runs]),
-        "history": runs[0]["history"],
-    }
+def recipes(seeds: Mapping[str, int]) -> dict[str, Figures]:
+    """The whole command with two workers, for each recipe and so many seeds.
+
+    Each recipe's runs are spread evenly over the whole time, so that none has the calm to itself.
+    """
+    turns = [((seed + 0.5) / n, name, seed) for name, n in seeds.items() for seed in range(n)]
+    runs: dict[str, list[Figures]] = {name: [] for name in seeds}
+    for _, name, seed in sorted(turns):
+        runs[name].append(train(2, "--recipe", name, "--seed", seed, limit=36_000))
+    return {name: _sum_up(own) for name, own in runs.items()}
+
+
+def _sum_up(runs: list[Figures]) -> Figures:
+    figures = {"wall": spread([one["wall"] for one in runs]), "history": runs[0]["history"]}
     for key in ("accuracy", "accuracy_unmirrored"):
         values = [one[key] for one in runs]
         figures[key] = {**spread(values), "mean": statistics.mean(values)}
@@ -77,18 +86,13 @@ def recipe(name: str, seeds: int) -> Figures:
 
 
 def memory() -> Figures:
-    """The leader's peak resident memory in MB, the mapped data set included."""
+    """The larger worker's peak resident memory in MB, the mapped data set included."""
 
     def peak(epochs: int) -> float:
         with tempfile.TemporaryDirectory() as folder:
             example = [EXAMPLE, "--train-dir", folder, "--epochs", epochs]
             _, output = run([*LAUNCH, "-n", 2, sys.executable, "-c", PEAK_MEMORY, *example])
-        return (
-            float(
-                result_of(output.partition("[worker 0] done")[2].replace("[worker 1] result", ""))
-            )
-            * 1.024e-3
-        )
+        return max(map(int, re.findall(r"VmHWM:\s*(\d+) kB", output))) * 1024 / 1e6
 
     return {"1 epoch": spread([peak(1)]), "10 epochs": spread([peak(10)])}
 
@@ -112,17 +116,8 @@ def slow_link() -> Figures:
     with Cluster(2, rate="100mbit") as cluster:
         for model, batch, steps in (("cifar_resnet20_v1", 16, 30), ("resnet18_v1", 64, 2)):
             part = steps * batch / 1438  # of an epoch of the digits, which are the same size
-            flags = [
-                "--data",
-                "digits",
-                "--recipe",
-                "classic",
-                "--model",
-                model,
-                "--batch-size",
-                batch,
-            ]
-            flags += ["--epochs", 2 * part, "--validate-every", part]
+            flags: list[object] = ["--data", "digits", "--recipe", "classic", "--model", model]
+            flags += ["--batch-size", batch, "--epochs", 2 * part, "--validate-every", part]
             for compression in ("none", "fp16", "2bit"):
                 history = train(2, *flags, "--compression", compression, cluster=cluster)["history"]
                 figures[f"{model}, batch {batch}, {compression}"] = spread(

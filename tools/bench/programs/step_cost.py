@@ -16,7 +16,7 @@ def seconds_a_step(job: gluondist.Job, size: int) -> float:
     with autograd.record():
         loss = weight.data()[:1]
     loss.backward()
-    for _ in range(max(6, 2_000_000 // size)):
+    for _ in range(min(100, max(6, 10_000_000 // size))):
         started = time.perf_counter()
         trainer.allreduce_grads()
         weight.grad()[:] = 0
