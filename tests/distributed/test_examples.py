@@ -80,13 +80,23 @@ def test_alone_again_other_settings_and_afresh(tmp_path):
     assert summary(tmp_path / "run")["weights_sha256"] != first["weights_sha256"]
 
 
+def test_a_folder_in_use_or_with_another_model_is_refused_by_the_whole_job(launch):
+    example = ["-n", 2, CIFAR10_DIST, "--data", "digits", "--train-dir", "run", "--epochs", 1000]
+    first = launch(*example).wait_for("] epoch 2 ")
+    assert "another job" in launch(*example).ends_with(1).output
+    assert not first.clean_up()
+    refused = launch(*example, "--model", "accuratenet").ends_with(1).output
+    assert "it was trained with model 'quicknet'" in refused and "Traceback" not in refused
+
+
 def test_it_never_switches_data_by_itself(launch, tmp_path):
     job = launch("-n", 2, CIFAR10_DIST, env={"GLUONDIST_DATA": str(tmp_path)}).ends_with(1)
     assert "CIFAR-10" in job.output and "Traceback" not in job.output
     assert not (tmp_path / "runs").exists()
 
 
-def test_a_folder_of_pictures_and_then_a_broken_one(launch, tmp_path, capsys):
+@pytest.fixture
+def colours(tmp_path):
     random = np.random.RandomState(0)
     for channel, name in enumerate(["red", "green", "blue"]):
         (tmp_path / "colours" / name).mkdir(parents=True)
@@ -94,6 +104,24 @@ def test_a_folder_of_pictures_and_then_a_broken_one(launch, tmp_path, capsys):
             pixels = random.randint(100, size=(20 + number, 40, 3), dtype=np.uint8)
             pixels[..., channel] += 150
             Image.fromarray(pixels).save(tmp_path / "colours" / name / f"{number}.png")
+    return sorted((tmp_path / "colours").glob("*/*.png"))
+
+
+@pytest.mark.parametrize("source", ["colours.csv", "colours.rec"])
+def test_a_list_and_a_record_file_train(launch, tmp_path, colours, source):
+    from mxnet import recordio
+
+    (tmp_path / "colours.csv").write_text("".join(f"{p},{p.parent.name}\n" for p in colours))
+    records = recordio.MXRecordIO(str(tmp_path / "colours.rec"), "w")
+    for key, path in enumerate(colours):
+        records.write(recordio.pack((0, key // 20, key, 0), path.read_bytes()))
+    records.close()
+    launch("-n", 2, CIFAR10_DIST, "--data", source, "--epochs", 12, "--train-dir", "run").succeeds()
+    result = summary(tmp_path / "run")
+    assert (result["accuracy"], result["validated"]) == (1, 12)
+
+
+def test_a_folder_of_pictures_and_then_a_broken_one(launch, tmp_path, colours, capsys):
     arguments = ["-n", 2, CIFAR10_DIST, "--data", "colours", "--epochs", 12]
     launch(*arguments).succeeds()
     assert summary(tmp_path / "runs/colours-quick")["accuracy"] == 1

@@ -2,8 +2,10 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -18,9 +20,9 @@ SOON = 15  # seconds: the promise is 5, which the benchmark measures
 def start(request, launch):
     """Starts two workers, on this host or on two others."""
     if request.param == "local":
-        return lambda *arguments: launch("-n", 2, *arguments)
+        return partial(launch, "-n", 2)
     cluster = request.getfixturevalue("cluster")
-    return lambda *arguments: launch("-n", 2, "-H", cluster.hostfile, *arguments, cluster=cluster)
+    return partial(launch, "-n", 2, "-H", cluster.hostfile, cluster=cluster)
 
 
 def last_line(job):
@@ -40,9 +42,9 @@ def last_line(job):
         ("after", "kill", 137),
     ],
 )
-def test_a_worker_fails_at_any_moment(launch, moment, action, code):
-    job = launch("-n", 2, PLAIN, moment, action).ends_with(code)
-    assert "first failure: worker 1 on localhost" in last_line(job)
+def test_a_worker_fails_at_any_moment(start, moment, action, code):
+    job = start(PLAIN, moment, action).ends_with(code)
+    assert re.search("first failure: worker 1 on (localhost|host1) ", last_line(job))
 
 
 @pytest.mark.parametrize(("action", "code"), [("raise", 1), ("exit", 3), ("kill", 137)])
@@ -70,7 +72,7 @@ def test_a_server_or_the_scheduler_dies(start, name):
     ("module", "message"),
     [("beside", "ZeroDivisionError"), ("script", "cannot load the optimizer")],
 )
-def test_an_optimizer_fails_on_a_server(launch, tmp_path, module, message):
+def test_an_optimizer_fails_on_a_server(start, tmp_path, module, message):
     faulty = "import mxnet as mx\nclass Faulty(mx.optimizer.SGD):\n    update_multi_precision = lambda *_: 1 / 0\n"  # noqa: E501
     write_script(tmp_path, faulty, "beside.py")
     use = """
@@ -85,8 +87,8 @@ print("carried on with", weight.asnumpy())
     script = write_script(
         tmp_path, (faulty if module == "script" else "from beside import *") + use
     )
-    job = launch("-n", 1, "python", "-u", "-W", "ignore", script, cwd="/").ends_with(1)
-    assert "first failure: server 0" in last_line(job)
+    job = start("python", "-u", "-W", "ignore", script, cwd="/").ends_with(1)
+    assert "first failure: server " in last_line(job)
     assert message in job.output and not job.lines("worker 0")
 
 

@@ -105,6 +105,24 @@ def test_workers_run_on_the_cores_of_the_plan(launch):
     assert not first & second or _core_quota() < len(first)
 
 
+def test_operators_made_on_first_call_are_mxnets_own(launch, tmp_path):
+    script = write_script(
+        tmp_path,
+        """
+        import gluondist, hashlib
+        import mxnet as mx
+        spaces = [mx.nd, mx.nd._internal, mx.nd.contrib, mx.contrib.nd, mx.sym, mx.np, mx.npx]
+        print(hashlib.sha256(repr(list(map(dir, spaces))).encode()).hexdigest())
+        print(mx.nd.relu(data=mx.nd.array([-1, 2])).asnumpy())
+        print(mx.sym.Activation(mx.sym.var("x"), act_type="relu").name, mx.np.ones(2).sum())
+        print(bool(mx.nd.relu.__doc__))
+        """,
+    )
+    *stock, has_help = subprocess.check_output([sys.executable, script], text=True).splitlines()
+    assert has_help == "True" and stock[1:] == ["[0. 2.]", "activation0 2.0"]
+    assert launch("-s", 0, script).succeeds().lines("worker 0") == [*stock, "False"]
+
+
 def test_a_second_store_is_an_error_not_a_hang(launch):
     twice = "import mxnet as mx; [mx.kv.create('dist') for _ in 'ab']"
     assert "only one distributed kvstore" in launch("python", "-c", twice).ends_with(1).output
@@ -142,6 +160,7 @@ def test_the_users_sitecustomize_still_runs(launch, tmp_path):
         (["--env", "NEVER_SET", "x.py"], "NEVER_SET is not set"),
         (["--env-worker", "PORT:1", "x.py"], "the launcher sets it"),
         (["-H", "nowhere", "x.py"], "cannot read the hosts file nowhere"),
+        (["-H", "hosts", "--launcher", "local", "x.py"], "drop it, or drop -H"),
         (["missing.py"], "cannot find the script missing.py"),
         (["no-such-program"], "cannot find the program no-such-program"),
         (["--interface", "none0", "true"], "no IPv4 address fits --interface none0"),

@@ -95,6 +95,14 @@ def test_a_missing_folder_or_mxnet_is_found_first(over_ssh):
     assert f"MXNet is not installed for {bare}" in job.output
 
 
+def test_hosts_with_different_mxnets_are_refused(over_ssh, cluster):
+    older = "/run/home/older/mxnet"  # on host2 alone
+    write = f"mkdir -p {older}; cd {older}; touch __init__.py; echo '__version__ = \"1.8.0\"'"
+    assert on(cluster, "host2", "sh", "-c", f"{write} > libinfo.py").returncode == 0
+    job = over_ssh("host1\nhost2\n", "PYTHONPATH=/run/home/older", "python", PLAIN).ends_with(2)
+    assert "versions differ: host1 has 1.9.1, host2 has 1.8.0" in job.output
+
+
 def test_hosts_that_cannot_reach_each_other(over_ssh, cluster):
     route = ["prohibit", "10.78.0.2/32"]
     ip = [*cluster.command(["ip", "route"], "host1", as_admin=True)]

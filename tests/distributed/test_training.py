@@ -60,6 +60,7 @@ SYNCHRONOUS = [
             [
                 "async_schedule",
                 "async_does_not_wait",
+                "async_keeps_a_nan_from_the_servers",
                 "async_refuses_what_would_be_lost",
                 "batchnorm_is_combined",
                 "collectives",
@@ -94,6 +95,19 @@ def test_async_resumes_its_weights_and_schedule(launch):
     starts, (_, error, rate) = resume(launch, "a", "--kvstore", "dist_async", "--die-at", 60)
     assert starts[1] >= 50 and float(error) < 0.3
     assert float(rate) == pytest.approx(0.02 * 0.7**4)
+
+
+def test_all_workers_fall_back_from_a_damaged_checkpoint(launch, tmp_path):
+    _, unbroken = resume(launch, "a")
+    latest = tmp_path / "a/checkpoint-00000100.npz"
+    latest.write_bytes(latest.read_bytes()[:-100])
+    assert resume(launch, "a") == ([96], unbroken)
+    assert latest.with_suffix(".damaged").exists()
+
+
+def test_async_is_refused_with_p3(launch):
+    job = launch("-n", 2, "--p3", PROGRAMS / "resumable.py", "a", "--kvstore", "dist_async")
+    assert "--p3 cannot run an optimizer on the servers" in job.ends_with(1).output
 
 
 def test_resuming_with_another_worker_count(launch):

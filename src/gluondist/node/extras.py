@@ -32,7 +32,7 @@ class LoadedOnFirstUse:
     def __getattr__(self, attribute: str) -> Any:
         if attribute.startswith("_"):
             raise AttributeError(attribute)
-        if sys.modules.get(self._name) is self:
+        if isinstance(sys.modules.get(self._name), LoadedOnFirstUse):
             del sys.modules[self._name]
         return getattr(importlib.import_module(self._name), attribute)
 

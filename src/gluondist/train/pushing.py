@@ -91,5 +91,6 @@ class ServerWeights:
 
 
 def _flat_with(array: nd.NDArray, last: float) -> nd.NDArray:
-    flat = array.astype("float32", copy=False).reshape(-1)
-    return nd.concat(flat, nd.full(1, last, array.context), dim=0)
+    message = nd.full(array.size + 1, last, array.context)
+    array.copyto(message[:-1].reshape(array.shape))
+    return message

@@ -2,6 +2,7 @@
 
 import sys
 import time
+from contextlib import nullcontext
 
 import gluondist
 import mxnet as mx
@@ -111,6 +112,20 @@ def async_refuses_what_would_be_lost():
     gluondist.Trainer(make_net().collect_params(), "sgd")
     with pytest.raises(TrainingError, match="run one optimizer"):
         trainer.step(1)
+
+
+def async_keeps_a_nan_from_the_servers():
+    net = make_net()
+    trainer = gluondist.Trainer(net.collect_params(), "sgd", {"learning_rate": 0.25})
+    backward(net, np.nan if job.rank == 1 else 1)
+    with pytest.raises(TrainingError, match="NaN") if job.rank == 1 else nullcontext():
+        trainer.step(2)
+    job.barrier()
+    if job.rank == 0:
+        backward(net, 0)
+        trainer.step(2)
+        assert weight(net) == 1 - 0.25 * (job.size - 1)
+    job.barrier()
 
 
 def the_leader_may_settle_shapes_alone():
