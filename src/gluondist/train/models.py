@@ -53,13 +53,13 @@ def quicknet(classes: int, sample: NDArray[np.float32]) -> gluon.HybridBlock:
 def accuratenet(classes: int, sample: NDArray[np.float32]) -> gluon.HybridBlock:
     """After Keller Jordan's airbench, scaled down for a CPU."""
     net = nn.HybridSequential()
-    net.add(*_whitening(sample, stride=1), *_convolution(32, pool=True))
+    net.add(*_whitening(sample, stride=1), *_convolution(32, pool=True, padding=0))
     for width in (96, 128):
         net.add(*_convolution(width, pool=True), Residual(*_convolution(width)))
     net.add(nn.GlobalMaxPool2D(), _head(classes))
     # Maxima are large, so at the full rate the head overshoots.
     net[-1].weight.lr_mult = 0.3
-    net.collect_params(".*beta").setattr("lr_mult", 10)
+    net.collect_params(".*beta").setattr("lr_mult", 20)
     return net
 
 

@@ -50,9 +50,9 @@ RECIPES = {
         schedule=((0, 1), (0.3, 1), (1, 0)), label_smoothing=0.15,
     ),
     "accurate": Recipe(
-        "accuratenet", "muon", lr=0.12, epochs=10, batch_size=256, least_steps=100,
-        schedule=((0, 1), (0.1, 1), (1, 0)), label_smoothing=0.2, shift=2,
-        settings={"filter_momentum": 0.7}, mirrored_validation=True,
+        "accuratenet", "muon", lr=0.055, epochs=8, batch_size=256, least_steps=100,
+        schedule=((0, 1), (0.1, 1), (1, 0)), label_smoothing=0.2, shift=1,
+        mirrored_validation=True,
     ),
     # GluonCV's published schedule: a tenth of the rate after epoch 100, and again after 150.
     "resnet20": Recipe(
