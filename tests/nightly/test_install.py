@@ -59,7 +59,7 @@ def test_installed(tmp_path, source, version):
     run(gluondist, "examples", "mine", cwd=tmp_path)
     run(gluondist, "launch", "-n", 2, "cifar10_dist.py", "--data", DATA, cwd=tmp_path / "mine")
     summary = json.loads((tmp_path / f"mine/runs/{DATA}-quick/summary.json").read_text())
-    assert summary["accuracy"] >= floor_of(CASES[1])
+    assert summary["accuracy"] >= floor_of(CASES[0])
     run(gluondist, "launch", "-n", 2, ROOT / "tests/distributed/programs/plain.py", cwd=tmp_path)
     failing = f"{gluondist} launch -n 2 {ROOT}/tests/distributed/programs/plain.py midway exit"
     run("sh", "-c", f"{failing}; [ $? = 3 ]", cwd=tmp_path)

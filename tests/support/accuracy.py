@@ -22,6 +22,7 @@ class Case:
     script: str = ""
     like: str = ""  # the case that does the same arithmetic, and so lends its floor
     killed: bool = False
+    own_epochs: bool = False  # otherwise at least one, to show that every picture is used
     floor: float | None = None  # for a case too long to measure over five seeds
 
 
@@ -29,6 +30,7 @@ TWO_DEVICES = "--devices TWO"  # this worker's two GPUs, or else cpu:0,1
 # fmt: off
 # ruff: noqa: E501
 CASES = [
+    Case("the defaults",       "-n 2", own_epochs=True),
     Case("1 worker",           "-n 1"),
     Case("2 workers",          "-n 2"),
     Case("4 workers",          "-n 4"),
@@ -39,13 +41,13 @@ CASES = [
     Case("mpi",                "-n 2", "--kvstore mpi", like="2 workers"),
     Case("fp16",               "-n 2", "--compression fp16"),
     Case("2bit",               "-n 2", "--compression 2bit"),
-    Case("GluonCV ResNet-20",  "-n 2", "--model cifar_resnet20_v1 --batch-size 64 --epochs SHORT"),
+    Case("GluonCV ResNet-20",  "-n 2", "--model cifar_resnet20_v1 --batch-size 64 --epochs SHORT", own_epochs=True),
     Case("2 ssh hosts",        "-n 2 -H HOSTS", like="2 workers"),
     Case("killed and resumed", "-n 2 --max-restarts 1", like="2 workers", killed=True),
 ]
 LONG_CASES = [
-    Case("accurate",           "-n 2", "--recipe accurate", floor=0.89),
-    Case("classic",            "-n 2", "--recipe classic", floor=0.45),
+    Case("accurate",           "-n 2", "--recipe accurate", own_epochs=True, floor=0.89),
+    Case("classic",            "-n 2", "--recipe classic", own_epochs=True, floor=0.45),
 ]
 # fmt: on
 SHORT_EPOCHS = {"cifar10": "0.2", "digits": "3"}
@@ -79,6 +81,8 @@ def run_case(launch, case, folder, *more, cluster=None, sabotage="", data=DATA, 
         [words.get(w, w) for w in shlex.split(s)] for s in (case.launcher, case.script)
     )
     script += ["--data", data, "--train-dir", folder, *more]
+    if data == "cifar10" and not case.own_epochs:
+        script += ["--epochs", 1]
     if data == "cifar10" and case in CASES:
         script += ["--validate-every", 0.25]  # a curve for the report, from one epoch
     job = launch(*launcher, OBSERVED, sabotage, CIFAR10_DIST, *script, cluster=cluster)

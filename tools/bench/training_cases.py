@@ -37,6 +37,9 @@ PEAK_MEMORY = (
 def throughput(rounds: int) -> Figures:
     """Pictures a second over an epoch of the quick recipe, on two workers."""
 
+    def ours(kvstore: str) -> float:
+        return float(train(2, "--epochs", 1, "--kvstore", kvstore)["images_per_second"])
+
     def side_by_side() -> float:
         def half(which: int) -> float:
             cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[which::2]))
@@ -53,7 +56,7 @@ def throughput(rounds: int) -> Figures:
         )
 
     contenders = {
-        "gluondist": lambda: train(2)["images_per_second"],
+        "gluondist": lambda: ours("dist_sync"),
         "two one-worker jobs side by side": side_by_side,
         "plain gluon.Trainer": lambda: result_of(
             run([*LAUNCH, "-n", 2, PROGRAMS / "gluon_peer.py"])[1]
@@ -61,7 +64,7 @@ def throughput(rounds: int) -> Figures:
         "PyTorch DDP": pytorch,
     }
     if which("mpirun"):
-        contenders["gluondist, mpi"] = lambda: train(2, "--kvstore", "mpi")["images_per_second"]
+        contenders["gluondist, mpi"] = lambda: ours("mpi")
     return alternately(rounds, contenders)
 
 
@@ -99,7 +102,7 @@ def memory() -> Figures:
 
 def curves() -> Figures:
     """Accuracy against time, with one core a worker, as if each had a machine of its own."""
-    flags, cores = ["--validate-every", 0.2], list(map(str, sorted(os.sched_getaffinity(0))))
+    flags, cores = ["--validate-every", 0.15], list(map(str, sorted(os.sched_getaffinity(0))))
     found = {
         f"{n} worker{'s' * (n > 1)}": train(n, *flags, cores=",".join(cores[:n])) for n in (1, 2)
     }

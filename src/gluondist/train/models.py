@@ -46,7 +46,7 @@ def quicknet(classes: int, sample: NDArray[np.float32]) -> gluon.HybridBlock:
     net.add(*_whitening(sample, stride=2))
     net.add(*_convolution(32, pool=True, padding=0))  # the border is a fifth of the work
     net.add(*_convolution(64, pool=True, round_up=True), *_convolution(64))
-    net.add(nn.AvgPool2D(2, ceil_mode=True), _head(classes))
+    net.add(_head(classes))
     return net
 
 
@@ -57,8 +57,6 @@ def accuratenet(classes: int, sample: NDArray[np.float32]) -> gluon.HybridBlock:
     for width in (96, 128):
         net.add(*_convolution(width, pool=True), Residual(*_convolution(width)))
     net.add(nn.GlobalMaxPool2D(), _head(classes))
-    # Maxima are large, so at the full rate the head overshoots.
-    net[-1].weight.lr_mult = 0.3
     net.collect_params(".*beta").setattr("lr_mult", 20)
     return net
 
@@ -111,7 +109,9 @@ def _start_as_identity(net: gluon.HybridBlock) -> None:
 
 
 def _head(classes: int) -> gluon.HybridBlock:
-    return nn.Dense(classes, weight_initializer=mx.init.Normal(0.004))
+    head = nn.Dense(classes, weight_initializer=mx.init.Normal(0.004))
+    head.weight.lr_mult = 0.3  # its inputs are many or large, so at the full rate it overshoots
+    return head
 
 
 def _from_a_zoo(name: str, classes: int, own: list[str]) -> gluon.HybridBlock:

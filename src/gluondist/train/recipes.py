@@ -46,8 +46,8 @@ class Recipe:
 # fmt: off
 RECIPES = {
     "quick": Recipe(
-        "quicknet", "muon", lr=0.13, epochs=1, batch_size=256, least_steps=60,
-        schedule=((0, 1), (0.3, 1), (1, 0)), label_smoothing=0.15,
+        "quicknet", "muon", lr=0.13, epochs=0.75, batch_size=256, least_steps=60,
+        schedule=((0, 1), (0.3, 1), (1, 0)), label_smoothing=0.15, mirrored_validation=True,
     ),
     "accurate": Recipe(
         "accuratenet", "muon", lr=0.055, epochs=8, batch_size=256, least_steps=100,

@@ -27,7 +27,7 @@ def quicknet() -> Any:
         layers += [nn.Conv2d(inputs, outputs, 3, padding=padding, bias=False)]
         layers += [nn.MaxPool2d(2, ceil_mode=True)] * pools
         layers += [norm, nn.ReLU(inplace=True)]
-    net = nn.Sequential(*layers, nn.AvgPool2d(2), nn.Flatten(), nn.Linear(256, 10))
+    net = nn.Sequential(*layers, nn.Flatten(), nn.Linear(1024, 10))
     return net.to(memory_format=torch.channels_last)
 
 
@@ -65,13 +65,15 @@ def main(batch_size: int) -> None:
         loss = nn.functional.cross_entropy(scores, labels, label_smoothing=0.15)
         net.zero_grad()
         loss.backward()
-        rate = rest.param_groups[0]["lr"] = 0.13 * min(1, (1 - step / len(shard)) / 0.7)
+        rate = 0.13 * min(1, (1 - step / len(shard)) / 0.7)
+        rest.param_groups[0]["lr"] = 0.3 * rate
         rest.step()
         with torch.no_grad():
             for weight, velocity in filters:
                 muon(weight, velocity, rate)
     assert loss.item() < 1.8, "the peer must really learn"
-    print("result", len(shard) * batch_size / (time.perf_counter() - started))
+    if distributed.get_rank() == 0:  # torchrun does not keep two ranks' lines apart
+        print("result", len(shard) * batch_size / (time.perf_counter() - started))
     distributed.destroy_process_group()
 
 
