@@ -26,6 +26,7 @@ OTHER_CASES: dict[str, Callable[[], Figures]] = {
     "throughput": lambda: training_cases.throughput(rounds=7),
     "startup": lambda: launcher_cases.startup(rounds=5),
     "curves": training_cases.curves,
+    "larger-network": lambda: training_cases.larger_network(rounds=5),
     "memory": training_cases.memory,
     "step-cost": training_cases.step_cost,
     "slow-link": training_cases.slow_link,

@@ -27,27 +27,40 @@ from .running import (
     train,
 )
 
-BATCH = 256  # the quick recipe's
+BATCH = 256  # the quick and the accurate recipe's
 PEAK_MEMORY = (
     "import runpy, sys; sys.argv.pop(0); runpy.run_path(sys.argv[0], run_name='__main__'); "
     "print(open('/proc/self/status').read())"
 )
 
 
+def _together(recipe: str, epochs: float, *flags: object) -> float:
+    return float(train(2, "--recipe", recipe, "--epochs", epochs, *flags)["images_per_second"])
+
+
+def _side_by_side(recipe: str, epochs: float) -> float:
+    """Two jobs that never talk, each with one worker's batches, steps and cores."""
+
+    def half(which: int) -> float:
+        cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[which::2]))
+        flags = ["--recipe", recipe, "--epochs", epochs / 2, "--batch-size", BATCH // 2]
+        return float(train(1, *flags, cores=cores)["images_per_second"])
+
+    with ThreadPoolExecutor(2) as pool:
+        return sum(pool.map(half, range(2)))
+
+
+def larger_network(rounds: int) -> Figures:
+    """Pictures a second over 39 steps of the accurate recipe, where a step computes for longer."""
+    contenders = {
+        "gluondist": lambda: _together("accurate", 0.2),
+        "two one-worker jobs side by side": lambda: _side_by_side("accurate", 0.2),
+    }
+    return alternately(rounds, contenders)
+
+
 def throughput(rounds: int) -> Figures:
     """Pictures a second over an epoch of the quick recipe, on two workers."""
-
-    def ours(kvstore: str) -> float:
-        return float(train(2, "--epochs", 1, "--kvstore", kvstore)["images_per_second"])
-
-    def side_by_side() -> float:
-        def half(which: int) -> float:
-            cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[which::2]))
-            flags = ["--batch-size", BATCH // 2, "--epochs", 0.5]
-            return float(train(1, *flags, cores=cores)["images_per_second"])
-
-        with ThreadPoolExecutor(2) as pool:
-            return sum(pool.map(half, range(2)))
 
     def pytorch() -> float:
         command = [*torchrun(), PROGRAMS / "torch_peer.py", BATCH]
@@ -56,15 +69,15 @@ def throughput(rounds: int) -> Figures:
         )
 
     contenders = {
-        "gluondist": lambda: ours("dist_sync"),
-        "two one-worker jobs side by side": side_by_side,
+        "gluondist": lambda: _together("quick", 1),
+        "two one-worker jobs side by side": lambda: _side_by_side("quick", 1),
         "plain gluon.Trainer": lambda: result_of(
             run([*LAUNCH, "-n", 2, PROGRAMS / "gluon_peer.py"])[1]
         ),
         "PyTorch DDP": pytorch,
     }
     if which("mpirun"):
-        contenders["gluondist, mpi"] = lambda: ours("mpi")
+        contenders["gluondist, mpi"] = lambda: _together("quick", 1, "--kvstore", "mpi")
     return alternately(rounds, contenders)
 
 
