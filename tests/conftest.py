@@ -9,6 +9,10 @@ from testcluster import Cluster, Unavailable
 from support import jobs
 
 os.environ["GLUONDIST_OFFLINE"] = "1"
+# Tests run side by side, and an idle thread that spins takes a core from the others.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+os.environ.setdefault("MXNET_USE_OPERATOR_TUNING", "0")
 
 
 @pytest.fixture
