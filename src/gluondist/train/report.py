@@ -114,8 +114,9 @@ class Report:
         }
         self.history.append(line)
         if self._progress:
+            epoch = round(self.step / self.steps_per_epoch, 2) or line["epoch"]
             self._progress.print(
-                f"epoch {line['epoch']:g}  loss {line['loss']:.3f}  {self._accuracy(line)}  "
+                f"epoch {epoch:g}  loss {line['loss']:.3f}  {self._accuracy(line)}  "
                 f"{line['images_per_second']:,.0f} images/s  waiting {line['waiting']:.0%}"
             )
             self._write_metrics()
