@@ -29,7 +29,7 @@ OTHER_CASES: dict[str, Callable[[], Figures]] = {
     "larger-network": lambda: training_cases.larger_network(rounds=5),
     "memory": training_cases.memory,
     "step-cost": training_cases.step_cost,
-    "slow-link": training_cases.slow_link,
+    "slow-link": lambda: training_cases.slow_link(rounds=3),
 }
 ALL = [*SEEDS, *OTHER_CASES]
 USUAL = ["quick", "throughput", "startup", "curves"]
@@ -53,7 +53,7 @@ def lines(figures: Figures) -> Iterator[str]:
         if isinstance(figure, dict):
             low, middle, high = (f"{figure[key]:.5g}" for key in ("min", "median", "max"))
             mean = f"; mean {figure['mean']:.5g}" if "mean" in figure else ""
-            yield f"  {name:44} {middle:>8}  ({low} to {high} in {figure['runs']}{mean})"
+            yield f"  {name:54} {middle:>8}  ({low} to {high} in {figure['runs']}{mean})"
 
 
 def draw(results: Figures) -> None:

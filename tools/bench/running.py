@@ -80,7 +80,7 @@ def alternately(rounds: int, contenders: Mapping[str, Callable[[], float]]) -> F
     ours, *peers = contenders
     return {
         **{name: spread([row[name] for row in rows]) for name in contenders},
-        **{f"ours / {peer}": spread([row[ours] / row[peer] for row in rows]) for peer in peers},
+        **{f"{ours} / {peer}": spread([row[ours] / row[peer] for row in rows]) for peer in peers},
     }
 
 

@@ -9,6 +9,7 @@ import sys
 import tempfile
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from shutil import which
 
 from testcluster import Cluster
@@ -115,7 +116,7 @@ def memory() -> Figures:
 
 def curves() -> Figures:
     """Accuracy against time, with one core a worker, as if each had a machine of its own."""
-    flags, cores = ["--validate-every", 0.15], list(map(str, sorted(os.sched_getaffinity(0))))
+    flags, cores = ["--validate-every", 0.16], list(map(str, sorted(os.sched_getaffinity(0))))
     found = {
         f"{n} worker{'s' * (n > 1)}": train(n, *flags, cores=",".join(cores[:n])) for n in (1, 2)
     }
@@ -126,20 +127,30 @@ def curves() -> Figures:
     return {name: one["history"] for name, one in found.items()}
 
 
-def slow_link() -> Figures:
-    """Pictures a second on two hosts at 100 Mbit/s, after a first stretch that sets the keys up."""
+def slow_link(rounds: int) -> Figures:
+    """Pictures a second on two hosts at 100 Mbit/s, and on one, where no link sets a limit."""
     figures = {}
     with Cluster(2, rate="100mbit") as cluster:
         for model, batch, steps in (("cifar_resnet20_v1", 16, 30), ("resnet18_v1", 64, 2)):
-            part = steps * batch / 1438  # of an epoch of the digits, which are the same size
-            flags: list[object] = ["--data", "digits", "--recipe", "classic", "--model", model]
-            flags += ["--batch-size", batch, "--epochs", 2 * part, "--validate-every", part]
-            for compression in ("none", "fp16", "2bit"):
-                history = train(2, *flags, "--compression", compression, cluster=cluster)["history"]
-                figures[f"{model}, batch {batch}, {compression}"] = spread(
-                    [history[1]["images_per_second"]]
-                )
+            rate = partial(_settled_rate, model, batch, steps)
+            contenders = {
+                **{way: partial(rate, way, cluster) for way in ("2bit", "fp16", "none")},
+                "none, on one host": partial(rate, "none", None),
+            }
+            for name, figure in alternately(rounds, contenders).items():
+                figures[f"{model}, batch {batch}, {name}"] = figure
     return figures
+
+
+def _settled_rate(
+    model: str, batch: int, steps: int, compression: str, cluster: Cluster | None
+) -> float:
+    """Over so many steps, after as many again in which the keys are set up."""
+    part = steps * batch / 1438  # of an epoch of the digits, which are the same size
+    flags: list[object] = ["--data", "digits", "--recipe", "classic", "--model", model]
+    flags += ["--batch-size", batch, "--epochs", 2 * part, "--validate-every", part]
+    history = train(2, *flags, "--compression", compression, cluster=cluster)["history"]
+    return float(history[1]["images_per_second"])
 
 
 def step_cost() -> Figures:
