@@ -1,6 +1,7 @@
 """Fixtures for all the tests."""
 
 import os
+import signal
 
 import gluondist  # noqa: F401 (before any test imports MXNet)
 import pytest
@@ -13,6 +14,9 @@ os.environ["GLUONDIST_OFFLINE"] = "1"
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 os.environ.setdefault("MXNET_USE_OPERATOR_TUNING", "0")
+# Under nohup every launcher would ignore SIGHUP too. A handler, unlike SIG_IGN, is not inherited.
+if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 @pytest.fixture

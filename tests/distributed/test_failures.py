@@ -104,6 +104,17 @@ def test_a_signal_to_the_launcher(start, number):
     assert not job.processes()
 
 
+def test_under_nohup_a_hangup_leaves_the_job_running(start, tmp_path):
+    handler = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        job = start("-s", 0, f"echo running; until test -e {tmp_path}/go; do sleep 0.1; done")
+    finally:
+        signal.signal(signal.SIGHUP, handler)
+    job.wait_for("running", 2).signal_launcher(signal.SIGHUP)
+    (tmp_path / "go").touch()
+    job.succeeds()
+
+
 def test_sigkill_to_the_launcher_leaves_nothing_and_touches_nothing_else(start):
     with subprocess.Popen(["sleep", "600"]) as bystander:
         job = start(PLAIN, "forever").wait_for("running", 2)
