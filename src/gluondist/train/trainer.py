@@ -56,8 +56,8 @@ class Trainer(gluon.Trainer):
         max_grad_norm: clip the global batch's mean gradient to this norm.
         sync_every: above 1, each worker steps alone, and their weights are averaged at every step
             whose number is a multiple of this (local SGD). `step` still takes the global batch.
-        shard_optimizer: keep each parameter's optimizer state on one worker only, which updates
-            it for all. The weights are the same. In `dist_async` it is on the servers anyway.
+        shard_optimizer: spread the optimizer's state over the servers, or with MPI over the
+            workers. The weights are the same. In `dist_async` it is on the servers anyway.
         kvstore: as Gluon's. It must not contradict the mode that the job has joined with.
         compression_params: as Gluon's, if it asks for no compression. Use `compression`.
         update_on_kvstore: as Gluon's, if it fits the mode: true only in `dist_async`.
@@ -181,7 +181,9 @@ class Trainer(gluon.Trainer):
         """One line on where this worker computes and where parameters are updated."""
         devices = self._context.local_optimizer.parameters[0].list_ctx()
         where = "the servers" if self.job.is_async else f"each worker, on {devices[0]}"
-        where = "the workers, each its own share" if self.shards else where
+        if self.shards:
+            on_servers = any(map(self.shards.servers.can_update, self.trainable()))
+            where = "the servers" if on_servers else "the workers, each its own share"
         return (
             f"worker {self.job.rank} of {self.job.size} computes on "
             f"{', '.join(map(str, devices))}; the store is {self.job.store.type}; "

@@ -1,12 +1,14 @@
 """sharded_optimizer.py KVSTORE: every optimizer gives the same weights, sharded or not."""
 
 import sys
+from functools import partial
 
 import gluondist
 import mxnet as mx
 import numpy as np
 import pytest
 from gluondist.train.backend.optimizer import LocalOptimizer
+from gluondist.train.modes.server_optimizer import ELEMENTWISE
 from gluondist.vision.muon import Muon
 from mxnet import autograd, gluon, nd
 
@@ -29,7 +31,7 @@ class LearnsFromAll(SignOfMean):
         super().update(index, weight, grad, state)
 
 
-def train(make_optimizer, shard_optimizer, width=6, **options):
+def train(make_optimizer, shard_optimizer, width=6, meddle=lambda *_: None, **options):
     net = gluon.nn.HybridSequential()
     net.add(gluon.nn.Dense(width, "tanh", in_units=4), gluon.nn.Dense(3, in_units=width))
     net.initialize(ctx=job.devices)
@@ -45,6 +47,7 @@ def train(make_optimizer, shard_optimizer, width=6, **options):
             losses = [net(x.as_in_context(device)) ** 2 for device in job.devices]
         autograd.backward(losses)
         trainer.step(10 * job.size)
+        meddle(step, net, trainer)
         net(x)  # inference may put the weights in another layout
     trainer.synchronize()
     weights = [p.list_data()[1].asnumpy().ravel() for p in net.collect_params().values()]
@@ -58,17 +61,53 @@ def scheduled(kind, **settings):
 
 optimizers = mx.optimizer
 for kind in (
-    *(optimizers.SGD, optimizers.Adam, optimizers.Nadam, optimizers.LAMB, optimizers.LARS),
-    *(optimizers.RMSProp, optimizers.Ftrl, optimizers.DCASGD, Muon, SignOfMean),
+    *ELEMENTWISE,
+    partial(optimizers.SGD, momentum=0.9),
+    partial(optimizers.RMSProp, centered=True),
+    *(optimizers.Nadam, optimizers.LAMB, optimizers.LARS, optimizers.DCASGD, Muon, SignOfMean),
 ):
     whole, sharded = (train(scheduled(kind), shard, max_grad_norm=1)[1] for shard in (False, True))
     np.testing.assert_array_equal(sharded, whole, err_msg=kind)
 
-whole, (trainer, sharded) = (train(optimizers.Adam, shard, 400_000) for shard in (False, True))
-np.testing.assert_array_equal(sharded, whole[1])
-states = LocalOptimizer(trainer).states()[0].values()
-held = job.gather(sum(mean.size for mean, _ in states if mean.size > 1))
-assert sum(held) == sharded.size and max(held) < 0.6 * sharded.size
+
+def clip_weights(step, net, trainer):
+    net[0].weight.set_data(net[0].weight.data(job.devices[0]).clip(-0.3, 0.3))
+
+
+def change_settings(step, net, trainer):
+    trainer.optimizer.momentum -= 0.1
+    net[1].bias.lr_mult *= 2
+    net[1].weight.grad_req = "null" if step == 0 else "write"  # its count falls behind
+
+
+def replace_the_update(step, net, trainer):
+    if step == 1:
+        update = trainer.optimizer.update_multi_precision
+        trainer.optimizer.update_multi_precision = lambda *given: (update(*given), update(*given))
+
+
+def go_back(step, net, trainer):
+    if step == 0:
+        trainer.saves = gluondist.Checkpoints(f"run {bool(trainer.shards)}", net, trainer)
+        trainer.saves.save(1)
+    if step == 2:
+        assert trainer.saves.restore() == 1
+
+
+for meddle in (clip_weights, change_settings, replace_the_update, go_back):
+    momentum = scheduled(optimizers.SGD, momentum=0.9)
+    whole, sharded = (train(momentum, shard, meddle=meddle)[1] for shard in (False, True))
+    np.testing.assert_array_equal(sharded, whole, err_msg=meddle)
+
+for kind in (optimizers.Adam, optimizers.LAMB):
+    whole, (trainer, sharded) = (train(kind, shard, 400_000) for shard in (False, True))
+    np.testing.assert_array_equal(sharded, whole[1])
+    states = LocalOptimizer(trainer).states()[0].values()
+    held = job.gather(sum(mean.size for mean, _ in states if mean.size > 1))
+    if kind is optimizers.Adam and job.kvstore != "mpi":
+        assert held == [0, 0] and trainer.placement().endswith("the servers")
+    else:
+        assert sum(held) == sharded.size and max(held) < 0.6 * sharded.size
 
 with pytest.raises(gluondist.TrainingError, match="no worker has all"):
     trainer.save_states("states")

@@ -110,4 +110,4 @@ def local_checksum(array: nd.NDArray) -> int:
 
 def checksum(array: nd.NDArray) -> int:
     """A hash of the values alone, so equal arrays have equal checksums on any device."""
-    return xxhash.xxh3_64_intdigest(array.asnumpy().data)
+    return xxhash.xxh3_64_intdigest(read(array).data)

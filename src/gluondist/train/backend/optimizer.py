@@ -1,13 +1,23 @@
 """MXNet's private API for trainers and their optimizers."""
 
-from collections.abc import Container, Sequence
+import contextlib
+import copy
+from collections.abc import Container, Iterator, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import mxnet as mx
 import numpy as np
 from mxnet import gluon, nd
 from mxnet.optimizer import Optimizer
+
+
+class Update(NamedTuple):
+    """What a server must be told to update one parameter as a worker would."""
+
+    learning_rate: float
+    weight_decay: float
+    number: int  # counted from 1
 
 
 class LocalOptimizer:
@@ -49,17 +59,47 @@ class LocalOptimizer:
         if updates:
             self._trainer._updaters[0](*map(list, zip(*updates, strict=True)))
 
-    def count_update(self, parameter: gluon.Parameter) -> tuple[float, float, int]:
-        """Count an update that runs elsewhere. Returns (learning rate, weight decay, count)."""
+    @contextlib.contextmanager
+    def recording(self, parameters: Sequence[gluon.Parameter]) -> Iterator[dict[Any, Update]]:
+        """Yields a dictionary that ends up holding these parameters' `Update`s."""
+        optimizer, get_rates = self.optimizer, self.optimizer._get_lrs
+        updates: dict[gluon.Parameter, Update] = {}
+        rates: dict[int, float] = {}
+
+        def noting_rates(indices: list[int]) -> list[float]:
+            rates.update(zip(indices, get_rates(indices), strict=True))
+            return [rates[index] for index in indices]
+
+        optimizer._get_lrs = noting_rates
+        try:
+            yield updates
+        finally:
+            del optimizer._get_lrs
+        index_of = {parameter: index for index, parameter in enumerate(self.parameters)}
+        for parameter in parameters:
+            index, counts = index_of[parameter], optimizer._index_update_count
+            updates[parameter] = Update(
+                rates.get(index, 0), optimizer._get_wd(index), counts[index]
+            )
+
+    def count_update(self, parameter: gluon.Parameter) -> Update:
+        """Count an update that runs elsewhere."""
         optimizer, index = self.optimizer, self._trainer._params.index(parameter)
         optimizer._set_current_context(self._trainer._contexts[0].device_id)
         optimizer._update_count(index)
         count = optimizer._index_update_count[index]
-        return optimizer._get_lr(index), optimizer._get_wd(index), count
+        return Update(optimizer._get_lr(index), optimizer._get_wd(index), count)
 
     def states(self) -> tuple[dict[int, Any], dict[int, int]]:
         """Each parameter's state, such as its momentum, and how often it has been updated."""
         return self._trainer._updaters[0].states, self.optimizer._index_update_count
+
+    def set_state(self, parameter: gluon.Parameter, state: Any) -> None:
+        """With None, the optimizer creates it at the next update."""
+        updater, index = self._trainer._updaters[0], self._trainer._params.index(parameter)
+        updater.states[index], updater.states_synced[index] = state, True
+        if state is None:
+            del updater.states[index]
 
     def set_states(self, on_each_device: list[dict[int, Any]], counts: dict[int, int]) -> None:
         places = zip(self._trainer._updaters, self._trainer._contexts, on_each_device, strict=False)
@@ -113,10 +153,15 @@ class LocalOptimizer:
 
 def _gradient_and_weight(parameter: gluon.Parameter, is_stand_in: bool) -> list[nd.NDArray]:
     weight = parameter.list_data()[0]
-    if not is_stand_in:
-        return [parameter.list_grad()[0], weight]
-    ones = mx.np.ones if isinstance(weight, mx.np.ndarray) else nd.ones
-    return [ones((1,) * weight.ndim, ctx=weight.context, dtype=weight.dtype) for _ in range(2)]
+    return (
+        [stand_in(weight), stand_in(weight)] if is_stand_in else [parameter.list_grad()[0], weight]
+    )
+
+
+def stand_in(array: nd.NDArray) -> nd.NDArray:
+    """Like the array, but of one number."""
+    ones = mx.np.ones if isinstance(array, mx.np.ndarray) else nd.ones
+    return ones((1,) * array.ndim, ctx=array.context, dtype=array.dtype)
 
 
 def update_counts(optimizer: Optimizer) -> list[Any]:
@@ -128,6 +173,14 @@ def forget_counts(optimizer: Optimizer) -> None:
     """For a copy whose state starts from zero, so that Adam corrects its bias again."""
     optimizer._all_index_update_counts, optimizer.begin_num_update = {0: {}}, 0
     optimizer._set_current_context(0)
+
+
+def bare_copy(optimizer: Optimizer) -> Optimizer:
+    """A copy for a server, without what `set_next_update` supplies."""
+    bare = copy.copy(optimizer)
+    bare.lr_scheduler, bare.multi_precision = None, False
+    bare.lr_mult, bare.wd_mult, bare.idx2name = {}, {}, {}
+    return bare
 
 
 def set_next_update(optimizer: Optimizer, learning_rate: float, decay: float, count: int) -> None:

@@ -27,19 +27,19 @@ class OptimizerState:
 
     def state_dict(self) -> State:
         self._refuse_a_successor()
-        states, counts = self._local.states()
-        if self._is_ours and self._trainer.job.is_async:
-            states = {}  # any that were restored are out of date: the servers have their own
-        indexed = self._local.parameters
+        (by_index, counts), indexed = self._local.states(), self._local.parameters
+        states = {indexed[index]: state for index, state in by_index.items()}
         if self._shards:
-            states = {i: own for i, own in states.items() if self._shards.owns(indexed[i])}
+            states = self._shards.own_states()
+        elif self._is_ours and self._trainer.job.is_async:
+            states = {}  # any that were restored are out of date: the servers have their own
         return {
             "name": type(self._trainer.optimizer).__name__,
             "first_rate": self._first_rate,
             "attributes": self.attributes.state_dict(),
             "loss_scaler": self._local.loss_scaler_state(),
             "counts": {p: counts[i] for i, p in enumerate(indexed) if i in counts},
-            "states": {p: states[i] for i, p in enumerate(indexed) if states.get(i) is not None},
+            "states": {p: states[p] for p in indexed if states.get(p) is not None},
             "owners": dict(self._shards.owners) if self._shards else {},
         }
 
@@ -63,7 +63,7 @@ class OptimizerState:
             raise TrainingError(f"its trainer has the parameter {lost[0]}, and this one has not")
         self.attributes.load_state_dict(state["attributes"])
         if self._shards:
-            self._shards.owners = state["owners"]
+            self._shards.note_restore(state["owners"])
         self._local.load_loss_scaler_state(state["loss_scaler"])
         # Gluon's trainer runs the optimizer on every device, and ours on the first.
         _, *others = self._local.parameters[0].list_ctx()[: 1 if self._is_ours else None]

@@ -78,13 +78,13 @@ class Keys:
             first_value.wait_to_read()  # or the pull could return the first step's sum
         return key
 
-    def new_sum(self, size: int, dtype: DTypeLike, server: int | None) -> int:
-        """A key for sums. Collective.
+    def new_zeros(self, kind: KeyKind, size: int, dtype: DTypeLike, server: int | None) -> int:
+        """A key that starts from zeros. Collective.
 
         The store keeps the array that a key was made from, or pulled into, until its first push.
         So keys share their zeros, and are not pulled, or they would take as much as the model.
         """
-        key = self.new(KeyKind.SUM, server=server)
+        key = self.new(kind, server=server)
         if self.servers:
             self.store.init(key, self._zeros(size, np.dtype(dtype)))
         return key

@@ -14,15 +14,21 @@ from numpy.typing import DTypeLike, NDArray
 
 from ..backend import private_api
 from .keys import Keys
+from .server_rules import KeyKind
 
 LARGEST_SHARD = 1 << 20  # bytes; small enough for the CPU cache
 SMALLEST_SHARD = 1 << 16  # bytes; below this, the cost per message dominates
 
 
 class ShardedKey:
-    """In-place all-reduce of flat arrays of one size and dtype. The constructor is collective."""
+    """In-place all-reduce of flat arrays of one size and dtype. The constructor is collective.
 
-    def __init__(self, keys: Keys, size: int, dtype: DTypeLike) -> None:
+    With another `kind` of key, the pull returns what the servers' rule has made of the sum.
+    """
+
+    def __init__(
+        self, keys: Keys, size: int, dtype: DTypeLike, kind: KeyKind = KeyKind.SUM
+    ) -> None:
         self._store, self._is_async, self._barrier = keys.store, keys.is_async, keys.barrier
         self._lock = keys.lock
         itemsize = np.dtype(dtype).itemsize
@@ -33,7 +39,7 @@ class ShardedKey:
         self.keys: list[int] = []
         for length in np.diff([0, *self._ends]).tolist():
             server = keys.least_loaded_server(length * itemsize)
-            self.keys.append(keys.new_sum(length, dtype, server))
+            self.keys.append(keys.new_zeros(kind, length, dtype, server))
 
     def push_pull(self, values: NDArray[Any]) -> None:
         """Start the all-reduce. Do not touch `values` until `wait` returns; then it is the sum."""
@@ -55,6 +61,10 @@ class ShardedKey:
     def wait(self) -> None:
         for shard in reversed(self._shards):  # last shard first, so that we block only once
             shard.wait_to_read()
+
+    def release(self) -> None:
+        """Let go of the last values, which are otherwise kept in case they are sent again."""
+        self._values, self._shards = np.empty(0), []
 
 
 def count_shards(size_in_bytes: int, servers: int) -> int:

@@ -7,6 +7,7 @@ looks up a rule for each key: sum the pushes, update weights, or write rows of a
 from __future__ import annotations
 
 import enum
+import pickle
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -104,12 +105,13 @@ class Dispatcher(Optimizer):
 
     def __init__(self, rules: Rules, sums: Sum) -> None:
         super().__init__()
-        self.rules, self.sums = rules, sums
+        # In hex, since MXNet cannot send the pickle of a NumPy number, such as a learning rate.
+        self.rules, self.sums = pickle.dumps(rules).hex(), sums
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         _rules.setdefault(KeyKind.SUM, self.sums)
-        _rules.update(self.rules)
+        _rules.update(pickle.loads(bytes.fromhex(self.rules)))
 
     def update(self, index: int, weight: nd.NDArray, grad: nd.NDArray, state: Any) -> None:
         kind = KeyKind.of(index)

@@ -1,7 +1,8 @@
-"""`shard_optimizer`: each parameter's optimizer state lives on one worker (ZeRO's first stage).
+"""`shard_optimizer`: no worker keeps all of the optimizer's state (ZeRO's first stage).
 
-That worker, its owner, updates the parameter and broadcasts the new weights. A parameter is never
-cut up, so optimizers that use its norm or its shape give the same result too.
+Where it can, it leaves the state and the update to the servers: see `server_optimizer.py`. That
+takes servers, and an optimizer that allows a parameter to be cut up. Otherwise each parameter has
+an owner among the workers, which updates it whole and broadcasts the new weights.
 """
 
 import math
@@ -13,32 +14,56 @@ from mxnet import gluon, nd
 from mxnet.optimizer import Optimizer
 
 from ..backend import arrays
+from ..backend.optimizer import stand_in
+from ..comm.shard_rules import state_like
 from ..consistency import hyperparameters, replicas
 from ..context import Context
 from ..errors import TrainingError
+from .server_optimizer import ServerOptimizer
 
 
 class ShardedOptimizer:
     """Attributes:
-    owners: a rank for each parameter that has been updated.
+    owners: a rank for each parameter that has been updated. It saves and restores that
+        parameter's state, also where the servers hold it.
     """
 
     def __init__(self, context: Context) -> None:
-        self._context, self._job = context, context.job
+        self._context, self._job, self._local = context, context.job, context.local_optimizer
         self.owners: dict[gluon.Parameter, int] = {}
+        self.servers = ServerOptimizer(context)
+        self._on_servers: set[gluon.Parameter] = set()
 
     def update(self, parameters: Sequence[gluon.Parameter], batch_size: float) -> None:
         """Collective."""
         self.assign(parameters)
-        # The optimizer sees a stand-in for each of the others, so that its schedule and its counts
-        # go on exactly as in one process.
-        others = {parameter for parameter in parameters if not self.owns(parameter)}
-        self._context.local_optimizer.update(parameters, batch_size, stand_ins=others)
+        for_servers = list(filter(self.servers.can_update, parameters))
+        self._move_states(parameters, for_servers)
+        # The optimizer sees a stand-in for each that is updated elsewhere, so that its schedule and
+        # its counts go on exactly as in one process.
+        elsewhere = {p for p in parameters if p in self._on_servers or not self.owns(p)}
+        with self._local.recording(for_servers) as updates:
+            self._local.update(parameters, batch_size, stand_ins=elsewhere)
         self._refuse_shared_state()
         with self._context.waiting():
+            if updates:
+                self.servers.update(updates, self._local_states())
             for rank in range(self._job.size):
-                owned = [parameter for parameter in parameters if self.owners[parameter] == rank]
+                owned = [p for p in parameters if self.owners[p] == rank and p not in updates]
                 replicas.broadcast_weights(self._job, owned, rank)
+
+    def own_states(self) -> dict[gluon.Parameter, Any]:
+        """The state of each parameter that this worker owns. Collective."""
+        states = self._local_states()
+        self._job.collectives.check("checkpoints.save")
+        for parameter in filter(self._on_servers.__contains__, self._context.parameters):
+            is_wanted = self.owns(parameter)
+            states[parameter] = self.servers.read_state(parameter, states[parameter], is_wanted)
+        return {parameter: state for parameter, state in states.items() if self.owns(parameter)}
+
+    def note_restore(self, owners: dict[gluon.Parameter, int]) -> None:
+        """The owners hold all state again, until the next update."""
+        self.owners, self._on_servers = owners, set()
 
     def owns(self, parameter: gluon.Parameter) -> bool:
         return self.owners.get(parameter) == self._job.rank
@@ -56,6 +81,26 @@ class ShardedOptimizer:
             rank = self.owners[parameter] = loads.index(min(loads))
             loads[rank] += _size(parameter)
 
+    def _local_states(self) -> dict[gluon.Parameter, Any]:
+        indexed = self._local.parameters
+        return {indexed[index]: state for index, state in self._local.states()[0].items()}
+
+    def _move_states(
+        self, parameters: Sequence[gluon.Parameter], for_servers: Sequence[gluon.Parameter]
+    ) -> None:
+        """Between owners and servers, as at the first update and after a restore."""
+        moving = self._on_servers.intersection(parameters).symmetric_difference(for_servers)
+        for parameter in filter(moving.__contains__, parameters):
+            state, is_owner = self._local_states().get(parameter), self.owns(parameter)
+            if parameter in self._on_servers:
+                whole = self.servers.read_state(parameter, state, is_owner)
+                self._local.set_state(parameter, whole if is_owner else state)
+            else:
+                like = self._job.broadcast(state_like(state, int), self.owners[parameter])
+                self.servers.write_state(parameter, like, state if is_owner else None)
+                self._local.set_state(parameter, _stand_in_state(parameter, like))
+        self._on_servers ^= moving
+
     def _refuse_shared_state(self) -> None:
         """What an optimizer learns from one parameter and uses on another would now be wrong."""
         optimizer = self._context.optimizer
@@ -71,6 +116,10 @@ class ShardedOptimizer:
             "which parameters it has updated. Keep such state in what create_state returns, or "
             "leave out shard_optimizer."
         )
+
+
+def _stand_in_state(parameter: gluon.Parameter, like: Any) -> Any:
+    return state_like(like, lambda _: stand_in(arrays.weights(parameter)[0]))
 
 
 def _size(parameter: gluon.Parameter) -> int:

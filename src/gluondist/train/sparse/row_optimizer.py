@@ -1,6 +1,5 @@
 """Updates a table's rows where they are kept. The servers import this module."""
 
-import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +10,7 @@ from mxnet import nd
 from mxnet.optimizer import Optimizer
 from numpy.typing import NDArray
 
-from ..backend.optimizer import set_next_update
+from ..backend.optimizer import bare_copy, set_next_update
 from ..comm.server_rules import SHARDS
 
 STEP_NUMBERS = 3  # the learning rate, weight decay and update count, sent with each gradient
@@ -29,9 +28,8 @@ class LazyUpdate:
     """Runs MXNet's own optimizer on just the rows that have a gradient."""
 
     def __init__(self, optimizer: Optimizer) -> None:
-        self.optimizer = bare = copy.copy(optimizer)
-        bare.lr_scheduler, bare.rescale_grad, bare.multi_precision = None, 1.0, False
-        bare.lr_mult, bare.wd_mult, bare.idx2name = {}, {}, {}
+        self.optimizer = bare_copy(optimizer)
+        self.optimizer.rescale_grad = 1.0
 
     def __call__(
         self, arrays: Sequence[NDArray[Any]], ids: Any, gradient: NDArray[Any], step: Any
