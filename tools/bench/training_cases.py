@@ -115,7 +115,7 @@ def _sum_up(runs: list[Figures]) -> Figures:
 
 
 def memory() -> Figures:
-    """The larger worker's peak resident memory in MB, the mapped data set included."""
+    """The larger worker's peak resident memory in MB: in `quick`, and with many weights."""
 
     def peak(epochs: int) -> float:
         with tempfile.TemporaryDirectory() as folder:
@@ -123,7 +123,12 @@ def memory() -> Figures:
             _, output = run([*LAUNCH, "-n", 2, sys.executable, "-c", PEAK_MEMORY, *example])
         return max(map(int, re.findall(r"VmHWM:\s*(\d+) kB", output))) * 1024 / 1e6
 
-    return {"1 epoch": spread([peak(1)]), "10 epochs": spread([peak(10)])}
+    peaks, dense = {"1 epoch": peak(1), "10 epochs": peak(10)}, PROGRAMS / "dense_memory.py"
+    peaks["dense, plain"] = result_of(run([sys.executable, dense, "plain"])[1])
+    for way in ("whole", "sharded"):
+        peaks[f"dense, {way}"] = result_of(run([*LAUNCH, "-n", 2, dense, way])[1])
+        peaks[f"dense, {way} / plain"] = peaks[f"dense, {way}"] / peaks["dense, plain"]
+    return {name: spread([figure]) for name, figure in peaks.items()}
 
 
 def curves() -> Figures:

@@ -7,7 +7,7 @@ from typing import Any
 from mxnet import gluon, nd
 
 from . import activity, gluon_arguments
-from .backend import private_api
+from .backend import arrays, private_api
 from .backend.optimizer import LocalOptimizer, link_parameters
 from .comm.buckets import Bucket
 from .comm.compression import CODECS
@@ -128,6 +128,7 @@ class Trainer(gluon.Trainer):
         self._mode = self.local or (Asynchronous if job.is_async else Synchronous)(self._context)
         self.shards = self._mode.shards if isinstance(self._mode, Synchronous) else None
         self._checks = ScriptChecks(self._context, names)
+        self._has_stepped = False
 
     @property
     def sync_every(self) -> int:
@@ -143,6 +144,9 @@ class Trainer(gluon.Trainer):
             batch_size.asnumpy().item() if isinstance(batch_size, nd.NDArray) else batch_size
         )
         self._checks.before_step(size)
+        if not self._has_stepped:  # before the optimizer makes its state
+            arrays.return_freed_memory()
+            self._has_stepped = True
         self._mode.step(size, ignore_stale_grad)
         self.job.rng.start_training()  # again, in case the script has set a new seed
         activity.stepped(self.optimizer.num_update)

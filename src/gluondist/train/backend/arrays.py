@@ -1,5 +1,6 @@
 """Helpers for parameters' arrays that work on any device, and under `npx.set_np()`."""
 
+import ctypes
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -98,6 +99,13 @@ def clip_by_norm(arrays: Sequence[nd.NDArray], max_norm: float) -> None:
     if (current := norm(arrays)) > max_norm:
         for array in arrays:
             array *= max_norm / current
+
+
+def return_freed_memory() -> None:
+    """A launched worker keeps freed blocks for reuse, but has no more use for the initializers'."""
+    nd.waitall()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # only glibc has it
+        trim(0)
 
 
 def local_checksum(array: nd.NDArray) -> int:

@@ -5,6 +5,7 @@ gradient has a bucket to itself, and on a CPU it is sent without being copied.
 """
 
 import math
+import mmap
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -71,7 +72,7 @@ class Bucket:
         sizes = [math.prod(arrays.shape(parameter)) for parameter in parameters]
         is_double = any(np.dtype(parameter.dtype) == np.float64 for parameter in parameters)
         dtype = np.float64 if is_double else np.float32
-        self._buffer: NDArray[Any] = np.zeros(sum(sizes) + extra, dtype)
+        self._buffer = _untouched_zeros(sum(sizes) + extra, dtype)
         self.flat = self._buffer
         *self.parts, self.extra = np.split(self._buffer, np.cumsum(sizes, dtype=int))
         self.codec = CODECS[compression](group, sizes, self._buffer)
@@ -130,6 +131,12 @@ class BucketCache:
             self._made[layout].append(Bucket(self._group, last, "none", extra))
         self.residuals.move_to(self._made[layout])
         return self._made[layout]
+
+
+def _untouched_zeros(size: int, dtype: Any) -> NDArray[Any]:
+    """They take no memory until written, which they never are if the gradient is sent in place."""
+    pages = mmap.mmap(-1, max(1, size) * np.dtype(dtype).itemsize, mmap.MAP_PRIVATE)
+    return np.frombuffer(pages, dtype, size)
 
 
 def _fuse(parameters: Sequence[gluon.Parameter]) -> Iterator[list[gluon.Parameter]]:
