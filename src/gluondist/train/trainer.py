@@ -144,7 +144,7 @@ class Trainer(gluon.Trainer):
             batch_size.asnumpy().item() if isinstance(batch_size, nd.NDArray) else batch_size
         )
         self._checks.before_step(size)
-        if not self._has_stepped:  # before the optimizer makes its state
+        if not self._has_stepped:  # the initializers' scratch arrays will not be needed again
             arrays.return_freed_memory()
             self._has_stepped = True
         self._mode.step(size, ignore_stale_grad)
@@ -186,8 +186,7 @@ class Trainer(gluon.Trainer):
         devices = self._context.local_optimizer.parameters[0].list_ctx()
         where = "the servers" if self.job.is_async else f"each worker, on {devices[0]}"
         if self.shards:
-            on_servers = any(map(self.shards.servers.can_update, self.trainable()))
-            where = "the servers" if on_servers else "the workers, each its own share"
+            where = self.shards.placement()
         return (
             f"worker {self.job.rank} of {self.job.size} computes on "
             f"{', '.join(map(str, devices))}; the store is {self.job.store.type}; "

@@ -94,7 +94,15 @@ def go_back(step, net, trainer):
         assert trainer.saves.restore() == 1
 
 
-for meddle in (clip_weights, change_settings, replace_the_update, go_back):
+def load_weights_alone(step, net, trainer):
+    if step == 1:
+        saves = gluondist.Checkpoints(f"weights {bool(trainer.shards)}", net)
+        saves.save(1)
+        saves.close()
+        gluondist.Checkpoints(saves.path, net, trainer).restore()
+
+
+for meddle in (clip_weights, change_settings, replace_the_update, go_back, load_weights_alone):
     momentum = scheduled(optimizers.SGD, momentum=0.9)
     whole, sharded = (train(momentum, shard, meddle=meddle)[1] for shard in (False, True))
     np.testing.assert_array_equal(sharded, whole, err_msg=meddle)

@@ -102,7 +102,7 @@ def clip_by_norm(arrays: Sequence[nd.NDArray], max_norm: float) -> None:
 
 
 def return_freed_memory() -> None:
-    """A launched worker keeps freed blocks for reuse, but has no more use for the initializers'."""
+    """Give freed blocks back to the system. A launched worker otherwise keeps them for reuse."""
     nd.waitall()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # only glibc has it
         trim(0)

@@ -1,8 +1,8 @@
 """MXNet's private API for trainers and their optimizers."""
 
-import contextlib
 import copy
-from collections.abc import Container, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Container, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -59,12 +59,15 @@ class LocalOptimizer:
         if updates:
             self._trainer._updaters[0](*map(list, zip(*updates, strict=True)))
 
-    @contextlib.contextmanager
-    def recording(self, parameters: Sequence[gluon.Parameter]) -> Iterator[dict[Any, Update]]:
-        """Yields a dictionary that ends up holding these parameters' `Update`s."""
+    def update_and_record(
+        self, parameters: Sequence[gluon.Parameter], batch_size: float, stand_ins: Container[Any]
+    ) -> dict[gluon.Parameter, Update]:
+        """`update`, which also tells what each parameter's update was like.
+
+        A schedule may move on within a step, so each learning rate is noted as it is used.
+        """
         optimizer, get_rates = self.optimizer, self.optimizer._get_lrs
-        updates: dict[gluon.Parameter, Update] = {}
-        rates: dict[int, float] = {}
+        rates: dict[int, float] = defaultdict(float)  # AdaDelta asks for none
 
         def noting_rates(indices: list[int]) -> list[float]:
             rates.update(zip(indices, get_rates(indices), strict=True))
@@ -72,15 +75,15 @@ class LocalOptimizer:
 
         optimizer._get_lrs = noting_rates
         try:
-            yield updates
+            self.update(parameters, batch_size, stand_ins)
         finally:
             del optimizer._get_lrs
-        index_of = {parameter: index for index, parameter in enumerate(self.parameters)}
-        for parameter in parameters:
-            index, counts = index_of[parameter], optimizer._index_update_count
-            updates[parameter] = Update(
-                rates.get(index, 0), optimizer._get_wd(index), counts[index]
-            )
+        counts, chosen = optimizer._index_update_count, set(parameters)
+        return {
+            parameter: Update(rates[index], optimizer._get_wd(index), counts[index])
+            for index, parameter in enumerate(self.parameters)
+            if parameter in chosen
+        }
 
     def count_update(self, parameter: gluon.Parameter) -> Update:
         """Count an update that runs elsewhere."""

@@ -244,6 +244,11 @@ def graph_of(block: gluon.HybridBlock, *inputs: Any) -> mx.sym.Symbol:
     return block._get_graph(*inputs)[1]
 
 
+def cached_graph(block: gluon.HybridBlock) -> Any:
+    """The same object until the block is hybridized again."""
+    return block._cached_graph
+
+
 def compiled_graph(block: gluon.HybridBlock, *inputs: Any) -> Any:
     if block._cached_op is None:
         block._build_cache(*inputs)

@@ -51,6 +51,7 @@ class Checkpoints:
         seed: for MXNet's random numbers. Their state cannot be read, so they are seeded anew from
             this, the step and the rank wherever a checkpoint may be taken. By default it is drawn
             from MXNet's generator at the first such step, and so follows your `mx.random.seed`.
+            Two `Checkpoints` of one run share it.
         state: your own objects that have state, by name, such as an average of the weights. Each
             needs `state_dict()` and `load_state_dict(state)`. Every worker gets its own back.
 
@@ -82,6 +83,7 @@ class Checkpoints:
         self.notes: dict[str, Any] = {}
         self.seconds_saving = 0.0
         self._model = Model(self.job, net, trainer, state or {})
+        self.job.rng.note_run(self._model.trainers.values())
         self._last_saved = time.monotonic()
         self._restored_step = 0
         self._saved_step: int | None = None
@@ -148,7 +150,9 @@ class Checkpoints:
             job.barrier()  # SIGTERM may end this wait, but none of those that follow
             self._last_chance = None
         job.resumes.check(job.is_leader)
+        job.resumes.check_same_step(self._model, step, job.is_leader)
         self._reseed(step)
+        self._model.fetch_shares()
         with failing_together(job):
             own, encoder = self._model.encode_parts()
             notes = archive.pack(self.notes) if job.is_leader else None
@@ -167,6 +171,7 @@ class Checkpoints:
 
     def save_if_due(self, step: int) -> None:
         """Call it after every step. Every 32nd saves, if `seconds` have passed since the last."""
+        self.job.resumes.note_offer(self._model, step)
         checks_clock = step % STEPS_BETWEEN_CLOCK_CHECKS == 0
         is_due = checks_clock and time.monotonic() - self._last_saved >= self.seconds
         is_awaited = self._preemption.is_waiting_for(self._writer)
@@ -306,7 +311,8 @@ class Checkpoints:
 
     def _reseed(self, step: int) -> None:
         if self.seed is None:
-            self.seed = int(self.job.broadcast(draw_seed()))
+            shared = self.job.rng.run_seed
+            self.seed = int(self.job.broadcast(draw_seed())) if shared is None else shared
         self.job.rng.reseed(self.seed, step)
 
 

@@ -25,6 +25,7 @@ from . import encoding, parts
 from .archive import Source, Stored
 from .attributes.blocks import BlockAttributes
 from .attributes.lost_state import LostState
+from .attributes.stale_graphs import StaleGraphs
 from .encoding import Encoder
 from .gradients import PendingGradients
 from .optimizer_state import OptimizerState, State
@@ -72,6 +73,9 @@ class Model:
             owners = [owner for followed in self._followed for owner in followed.owners()]
             trainers = self.trainers.values()
             self.parts["lost state"] = LostState(hooks, owners, trainers, self.parameters, blocks)
+        layers = [block for net in self.nets.values() for block in private_api.descendants(net)]
+        # Only the leader warns, and only if the network is being trained.
+        self._stale_graphs = StaleGraphs(job.hooks, layers) if hooks and job.is_leader else None
         self._has_warned = False
         self.unclaimed: State = {}  # restored for parts that are made later, such as a Precision
 
@@ -128,6 +132,10 @@ class Model:
     def updates(self) -> int:
         return sum(trainer.optimizer.num_update for trainer in self.trainers.values())
 
+    def learning_rates(self) -> list[float]:
+        """As the script has set them, apart from any schedule."""
+        return [trainer.optimizer.lr for trainer in self.trainers.values()]
+
     def note_restore(self) -> None:
         """Settings are saved only if they change. Those of this moment are the script's own."""
         self._layers.note_restore()
@@ -136,15 +144,22 @@ class Model:
 
     def close(self) -> None:
         """Stop watching the script."""
-        for part in self.parts.values():
-            if isinstance(part, GlobalBatches | SamplerPlace | LostState):
+        for part in (*self.parts.values(), self._stale_graphs):
+            if isinstance(part, GlobalBatches | SamplerPlace | LostState | StaleGraphs):
                 part.close()
+
+    def fetch_shares(self) -> None:
+        """Before `encode_parts`, which must be free to fail on one worker alone. Collective."""
+        for _, optimizer in sorted(self._optimizers.items()):
+            optimizer.fetch_share()
 
     def encode_parts(self) -> tuple[State, Encoder]:
         """Each part's state on this worker, encoded, and the encoder that has its arrays."""
         if not arrays.are_finite(list(self._weights().values())):
             raise TrainingError("the weights hold NaN or infinity; not saving them")
         self._warn_of_other_trainers()
+        if self._stale_graphs:
+            self._stale_graphs.check()
         encoder = Encoder(self.name_of, self._devices())
         states = {name: part.state_dict() for name, part in self.parts.items()}
         return {name: encoder.encode(state, name) for name, state in states.items()}, encoder

@@ -23,16 +23,22 @@ class OptimizerState:
         self.attributes = Attributes(trainer, "optimizer")
         self.steps_alone = self._is_ours and bool(trainer.local)  # each worker has its own state
         self._shards = trainer.shards if self._is_ours else None
+        self._share: dict[gluon.Parameter, Any] = {}
         self.layout = "sharded" if self._shards else self.steps_alone
+
+    def fetch_share(self) -> None:
+        """Before `state_dict`, since a sharded state may be on the servers. Collective."""
+        self._share = self._shards.own_states() if self._shards else {}
 
     def state_dict(self) -> State:
         self._refuse_a_successor()
         (by_index, counts), indexed = self._local.states(), self._local.parameters
-        states = {indexed[index]: state for index, state in by_index.items()}
         if self._shards:
-            states = self._shards.own_states()
+            states, self._share = self._share, {}
         elif self._is_ours and self._trainer.job.is_async:
             states = {}  # any that were restored are out of date: the servers have their own
+        else:
+            states = {indexed[index]: state for index, state in by_index.items()}
         return {
             "name": type(self._trainer.optimizer).__name__,
             "first_rate": self._first_rate,
@@ -55,6 +61,8 @@ class OptimizerState:
 
     def make_room(self) -> None:
         """Drop the present state, before the saved one is read."""
+        if self._shards:
+            self._shards.forget_servers_state()
         self._local.set_states([{} for _ in self._local.parameters[0].list_ctx()], {})
 
     def load_state_dict(self, state: State) -> None:
@@ -63,7 +71,7 @@ class OptimizerState:
             raise TrainingError(f"its trainer has the parameter {lost[0]}, and this one has not")
         self.attributes.load_state_dict(state["attributes"])
         if self._shards:
-            self._shards.note_restore(state["owners"])
+            self._shards.owners = state["owners"]
         self._local.load_loss_scaler_state(state["loss_scaler"])
         # Gluon's trainer runs the optimizer on every device, and ours on the first.
         _, *others = self._local.parameters[0].list_ctx()[: 1 if self._is_ours else None]

@@ -31,7 +31,8 @@ class ShardedKey:
     ) -> None:
         self._store, self._is_async, self._barrier = keys.store, keys.is_async, keys.barrier
         self._lock = keys.lock
-        itemsize = np.dtype(dtype).itemsize
+        self.dtype = np.dtype(dtype)
+        itemsize = self.dtype.itemsize
         count = count_shards(size * itemsize, keys.servers) if keys.store.num_workers > 1 else 0
         self._ends = [size * shard // count for shard in range(1, count + 1)]
         self._values: NDArray[Any] = np.empty(0)

@@ -105,7 +105,7 @@ class Dispatcher(Optimizer):
 
     def __init__(self, rules: Rules, sums: Sum) -> None:
         super().__init__()
-        # In hex, since MXNet cannot send the pickle of a NumPy number, such as a learning rate.
+        # MXNet sends a pickle as text, which fails if it holds a NumPy number. Hex is always text.
         self.rules, self.sums = pickle.dumps(rules).hex(), sums
 
     def __setstate__(self, state: dict[str, Any]) -> None:

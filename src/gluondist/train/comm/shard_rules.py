@@ -12,11 +12,31 @@ from ..backend.optimizer import Update, set_next_update
 _states: dict[int, dict[int, nd.NDArray]] = {}  # by key, and by place in the optimizer's state
 
 
-def state_like(like: Any, array_at: Callable[[int], Any]) -> Any:
-    """A state of the same form, which is None, one array or a tuple of them."""
-    if isinstance(like, tuple | list):
-        return tuple(map(array_at, range(len(like))))
-    return None if like is None else array_at(0)
+# An optimizer's state for one parameter is None, an array, or a tuple of arrays. Its layout is the
+# same with each array's place: None, 0, or a tuple such as (0, 1).
+Layout = Any
+
+
+def layout_of(state: Any) -> Layout:
+    if isinstance(state, tuple | list):
+        return tuple(range(len(state)))
+    return None if state is None else 0
+
+
+def arrays_in(state: Any) -> list[Any]:
+    if isinstance(state, tuple | list):
+        return list(state)
+    return [] if state is None else [state]
+
+
+def state_from(layout: Layout, array_at: Callable[[int], Any]) -> Any:
+    if isinstance(layout, tuple | list):
+        return tuple(map(array_at, layout))
+    return None if layout is None else array_at(layout)
+
+
+def write_weights(key: int, pushed: nd.NDArray, stored: nd.NDArray) -> None:
+    pushed.copyto(stored)
 
 
 @dataclass
@@ -25,17 +45,17 @@ class UpdateShard:
 
     optimizer: Optimizer
     update: Update
-    like: Any
+    layout: Layout
 
     def __call__(self, key: int, pushed: nd.NDArray, stored: nd.NDArray) -> None:
         set_next_update(self.optimizer, *self.update)
-        state = state_like(self.like, lambda place: _state(key, place, stored))
+        state = state_from(self.layout, lambda place: _state(key, place, stored))
         self.optimizer.update(0, stored, pushed, state)
 
 
 @dataclass
 class WriteState:
-    """The push is a state array, from a checkpoint."""
+    """The push is one of the state's arrays."""
 
     place: int
 
@@ -45,12 +65,12 @@ class WriteState:
 
 @dataclass
 class ReadState:
-    """The pull returns a state array, for a checkpoint."""
+    """The pull returns one of the state's arrays."""
 
     place: int
 
     def __call__(self, key: int, pushed: nd.NDArray, stored: nd.NDArray) -> None:
-        _state(key, self.place, stored).copyto(stored)
+        _states[key][self.place].copyto(stored)
 
 
 def forget_state(key: int, pushed: nd.NDArray, stored: nd.NDArray) -> None:

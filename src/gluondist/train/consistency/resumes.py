@@ -1,4 +1,4 @@
-"""Warns when parts of one model resume from different folders, and so at different steps."""
+"""Warns of ways of saving from which a script would not resume as one and the same run."""
 
 import itertools
 from collections.abc import Collection
@@ -16,17 +16,38 @@ class Part(Protocol):
 
     def updates(self) -> int: ...
 
+    def learning_rates(self) -> list[float]: ...
+
 
 class Resumes:
     def __init__(self) -> None:
         self._steps_and_updates: WeakKeyDictionary[Part, tuple[int, int]] = WeakKeyDictionary()
+        self._offers: WeakKeyDictionary[Part, tuple[int, list[float]]] = WeakKeyDictionary()
+        self._has_warned_of_rates = False
 
     def add(self, part: Part, step: int) -> None:
         for earlier_stage in self._trained_since():
             del self._steps_and_updates[earlier_stage]
         self._steps_and_updates[part] = step, part.updates()
 
+    def note_offer(self, part: Part, step: int) -> None:
+        """At `save_if_due`, which may save and stop at any step."""
+        self._offers[part] = step, part.learning_rates()
+
+    def check_same_step(self, part: Part, step: int, is_leader: bool) -> None:
+        """At `save`. A resume may skip what was done since `save_if_due` for the same step."""
+        offered, rates = self._offers.get(part, (None, []))
+        is_late = offered == step and rates != part.learning_rates()
+        if is_late and is_leader and not self._has_warned_of_rates:
+            self._has_warned_of_rates = True
+            warn(
+                f"the learning rate changed between save_if_due({step}) and save({step}). A run "
+                "that stops at the first resumes without that change. At such a step, call only "
+                "save."
+            )
+
     def check(self, is_leader: bool) -> None:
+        """Parts of one model that resume from different folders may do so at different steps."""
         for (one, first), (other, second) in itertools.combinations(
             self._trained_since().items(), 2
         ):

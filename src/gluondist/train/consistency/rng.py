@@ -9,9 +9,9 @@ import contextlib
 import ctypes
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import mxnet as mx
 import numpy as np
@@ -34,6 +34,7 @@ NOISE = re.compile(
 class RandomStreams:
     """Attributes:
     early_lengths: those of the arrays of noise that were drawn before the first step.
+    run_seed: the last that `reseed` was given in this run.
     """
 
     def __init__(self, group: Group, hooks: Hooks) -> None:
@@ -42,6 +43,8 @@ class RandomStreams:
         self._shared_seed: int | None = None  # None until the generator is split
         self._random_nodes: WeakKeyDictionary[gluon.Block, list[Any]] = WeakKeyDictionary()
         self.early_lengths: set[int] = set()
+        self.run_seed: int | None = None
+        self._trainers_of_runs: WeakSet[gluon.Trainer] = WeakSet()
         if group.size > 1:
             patches.wrap(private_api.LIBRARY, "MXRandomSeed", self._on_seed)
             patches.wrap(private_api.LIBRARY, "MXRandomSeedContext", self._on_seed)
@@ -54,9 +57,16 @@ class RandomStreams:
         """From here on, noise is each worker's own."""
         self._has_trainer = self._is_training = True
 
-    def reseed(self, *numbers: int) -> None:
+    def note_run(self, trainers: Collection[gluon.Trainer]) -> None:
+        """Checkpoints of new trainers begin a new run. Others, as of a best model, share a seed."""
+        if trainers and self._trainers_of_runs.isdisjoint(trainers):
+            self.run_seed = None
+        self._trainers_of_runs.update(trainers)
+
+    def reseed(self, seed: int, step: int) -> None:
         """Start again, from numbers that are the same on all workers."""
-        _seed(*numbers)
+        self.run_seed = seed
+        _seed(seed, step)
         self.start_training()
 
     def split(self) -> None:

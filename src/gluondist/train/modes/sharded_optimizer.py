@@ -15,7 +15,7 @@ from mxnet.optimizer import Optimizer
 
 from ..backend import arrays
 from ..backend.optimizer import stand_in
-from ..comm.shard_rules import state_like
+from ..comm.shard_rules import layout_of, state_from
 from ..consistency import hyperparameters, replicas
 from ..context import Context
 from ..errors import TrainingError
@@ -23,47 +23,66 @@ from .server_optimizer import ServerOptimizer
 
 
 class ShardedOptimizer:
-    """Attributes:
-    owners: a rank for each parameter that has been updated. It saves and restores that
-        parameter's state, also where the servers hold it.
+    """For a parameter that is updated elsewhere, this worker's optimizer updates a *stand-in* of
+    one number. So its schedule and its counts go on exactly as in one process.
+
+    Attributes:
+        owners: a rank for each parameter that has been updated. It saves and restores that
+            parameter's state, also where the servers hold it.
     """
 
     def __init__(self, context: Context) -> None:
         self._context, self._job, self._local = context, context.job, context.local_optimizer
         self.owners: dict[gluon.Parameter, int] = {}
-        self.servers = ServerOptimizer(context)
-        self._on_servers: set[gluon.Parameter] = set()
+        self._servers = ServerOptimizer(context)
+        self._on_servers: set[gluon.Parameter] = set()  # those whose state they hold now
 
     def update(self, parameters: Sequence[gluon.Parameter], batch_size: float) -> None:
         """Collective."""
         self.assign(parameters)
-        for_servers = list(filter(self.servers.can_update, parameters))
-        self._move_states(parameters, for_servers)
-        # The optimizer sees a stand-in for each that is updated elsewhere, so that its schedule and
-        # its counts go on exactly as in one process.
-        elsewhere = {p for p in parameters if p in self._on_servers or not self.owns(p)}
-        with self._local.recording(for_servers) as updates:
+        for_servers = set(self._servers.can_update(parameters))
+        for parameter in parameters:
+            if parameter in for_servers and parameter not in self._on_servers:
+                self._move_to_servers(parameter)
+            elif parameter in self._on_servers and parameter not in for_servers:
+                self._move_to_owner(parameter)
+
+        elsewhere = {p for p in parameters if p in for_servers or not self.owns(p)}
+        if for_servers:
+            updates = self._local.update_and_record(parameters, batch_size, stand_ins=elsewhere)
+            layouts = {p: layout_of(state) for p, state in self._local_states().items()}
+            with self._context.waiting():
+                self._servers.update({p: updates[p] for p in updates if p in for_servers}, layouts)
+        else:
             self._local.update(parameters, batch_size, stand_ins=elsewhere)
-        self._refuse_shared_state()
+            self._refuse_shared_state()
         with self._context.waiting():
-            if updates:
-                self.servers.update(updates, self._local_states())
             for rank in range(self._job.size):
-                owned = [p for p in parameters if self.owners[p] == rank and p not in updates]
+                owned = [p for p in parameters if self.owners[p] == rank and p not in for_servers]
                 replicas.broadcast_weights(self._job, owned, rank)
 
     def own_states(self) -> dict[gluon.Parameter, Any]:
         """The state of each parameter that this worker owns. Collective."""
         states = self._local_states()
-        self._job.collectives.check("checkpoints.save")
-        for parameter in filter(self._on_servers.__contains__, self._context.parameters):
-            is_wanted = self.owns(parameter)
-            states[parameter] = self.servers.read_state(parameter, states[parameter], is_wanted)
+        for parameter in self._context.parameters:
+            if parameter in self._on_servers:
+                layout, is_owner = layout_of(states[parameter]), self.owns(parameter)
+                states[parameter] = self._servers.read_state(parameter, layout, is_owner)
         return {parameter: state for parameter, state in states.items() if self.owns(parameter)}
 
-    def note_restore(self, owners: dict[gluon.Parameter, int]) -> None:
-        """The owners hold all state again, until the next update."""
-        self.owners, self._on_servers = owners, set()
+    def forget_servers_state(self) -> None:
+        """Before a restore, which gives the state to the owners."""
+        self._on_servers.clear()
+
+    def placement(self) -> str:
+        trainable = self._context.trainable()
+        on_servers, workers = (
+            len(self._servers.can_update(trainable)),
+            "the workers, each its own share",
+        )
+        if on_servers == len(trainable):
+            return "the servers"
+        return f"the servers, {on_servers} of them, and {workers}" if on_servers else workers
 
     def owns(self, parameter: gluon.Parameter) -> bool:
         return self.owners.get(parameter) == self._job.rank
@@ -85,21 +104,22 @@ class ShardedOptimizer:
         indexed = self._local.parameters
         return {indexed[index]: state for index, state in self._local.states()[0].items()}
 
-    def _move_states(
-        self, parameters: Sequence[gluon.Parameter], for_servers: Sequence[gluon.Parameter]
-    ) -> None:
-        """Between owners and servers, as at the first update and after a restore."""
-        moving = self._on_servers.intersection(parameters).symmetric_difference(for_servers)
-        for parameter in filter(moving.__contains__, parameters):
-            state, is_owner = self._local_states().get(parameter), self.owns(parameter)
-            if parameter in self._on_servers:
-                whole = self.servers.read_state(parameter, state, is_owner)
-                self._local.set_state(parameter, whole if is_owner else state)
-            else:
-                like = self._job.broadcast(state_like(state, int), self.owners[parameter])
-                self.servers.write_state(parameter, like, state if is_owner else None)
-                self._local.set_state(parameter, _stand_in_state(parameter, like))
-        self._on_servers ^= moving
+    def _move_to_servers(self, parameter: gluon.Parameter) -> None:
+        """At its first update, and after a restore."""
+        state = self._local_states().get(parameter) if self.owns(parameter) else None
+        layout = self._job.broadcast(layout_of(state), self.owners[parameter])
+        self._servers.take_over(parameter, layout, state)
+        weight = arrays.weights(parameter)[0]
+        self._local.set_state(parameter, state_from(layout, lambda _: stand_in(weight)))
+        self._on_servers.add(parameter)
+
+    def _move_to_owner(self, parameter: gluon.Parameter) -> None:
+        """If the script has since cast it, or replaced a method of the optimizer."""
+        layout = layout_of(self._local_states()[parameter])
+        state = self._servers.read_state(parameter, layout, self.owns(parameter))
+        if self.owns(parameter):
+            self._local.set_state(parameter, state)
+        self._on_servers.remove(parameter)
 
     def _refuse_shared_state(self) -> None:
         """What an optimizer learns from one parameter and uses on another would now be wrong."""
@@ -116,10 +136,6 @@ class ShardedOptimizer:
             "which parameters it has updated. Keep such state in what create_state returns, or "
             "leave out shard_optimizer."
         )
-
-
-def _stand_in_state(parameter: gluon.Parameter, like: Any) -> Any:
-    return state_like(like, lambda _: stand_in(arrays.weights(parameter)[0]))
 
 
 def _size(parameter: gluon.Parameter) -> int:
