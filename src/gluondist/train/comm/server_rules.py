@@ -113,6 +113,9 @@ class Dispatcher(Optimizer):
         _rules.setdefault(KeyKind.SUM, self.sums)
         _rules.update(pickle.loads(bytes.fromhex(self.rules)))
 
+    def create_state_multi_precision(self, index: int, weight: nd.NDArray) -> None:
+        """The rules keep their own. MXNet's method would warn of each sum in float16."""
+
     def update(self, index: int, weight: nd.NDArray, grad: nd.NDArray, state: Any) -> None:
         kind = KeyKind.of(index)
         rule = _rules.get(kind) if kind in (KeyKind.SCRIPT, KeyKind.SUM) else _rules[index]

@@ -75,14 +75,11 @@ class ShardedOptimizer:
         self._on_servers.clear()
 
     def placement(self) -> str:
-        trainable = self._context.trainable()
-        on_servers, workers = (
-            len(self._servers.can_update(trainable)),
-            "the workers, each its own share",
-        )
-        if on_servers == len(trainable):
+        trainable, workers = self._context.trainable(), "the workers, each its own share"
+        on_servers = self._servers.can_update(trainable)
+        if len(on_servers) == len(trainable):
             return "the servers"
-        return f"the servers, {on_servers} of them, and {workers}" if on_servers else workers
+        return f"the servers in part, and in part {workers}" if on_servers else workers
 
     def owns(self, parameter: gluon.Parameter) -> bool:
         return self.owners.get(parameter) == self._job.rank
