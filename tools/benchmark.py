@@ -21,6 +21,7 @@ from bench import (
     gpt_cases,
     launcher_cases,
     sparse_cases,
+    throughput_cases,
     training_cases,
 )
 from bench.running import ROOT, Figures, has_bfloat16
@@ -29,11 +30,14 @@ from testcluster import Unavailable
 
 OUTPUT = ROOT / "build" / "bench"
 SEEDS = {"quick": 5, "classic": 1, "accurate": 2, "best": 1}  # of each recipe
+BURSTS = 25  # rounds of them
 OTHER_CASES: dict[str, Callable[[], Figures]] = {
-    "throughput": lambda: training_cases.throughput(rounds=7),
+    "throughput": lambda: throughput_cases.throughput("quick", BURSTS),
     "startup": lambda: launcher_cases.startup(rounds=5),
     "curves": training_cases.curves,
-    "larger-network": lambda: training_cases.larger_network(rounds=5),
+    "larger-network": lambda: throughput_cases.throughput("accurate", BURSTS),
+    "throughput-avx2": lambda: throughput_cases.throughput("quick", BURSTS, True),
+    "larger-network-avx2": lambda: throughput_cases.throughput("accurate", BURSTS, True),
     "memory": training_cases.memory,
     "step-cost": exchange_cases.step_cost,
     "large-gradient": lambda: exchange_cases.large_gradient(rounds=5),

@@ -20,7 +20,7 @@ PATCHES: dict[str, list[tuple[str, str, str]]] = {
         ("quantization.stats test_utils.ss image.cv2 recordio.cv2 sparse.spsp utils.spsp utils.requests test_utils.requests callback.pd mxnet.__getattr__ contrib.__getattr__", "node/extras.py", "SciPy, OpenCV, Requests, pandas and MXNet's ONNX converters load on first use, which halves the import's time."),
         ("gc.freeze()", "node/extras.py", "Later garbage collections skip the many objects that the import has made."),
         ("MXNET_USE_FUSION", "node/compat.py", "Set to 0 on GPUs that are too new for MXNet's run-time compiler."),
-        ("OPENBLAS_CORETYPE", "node/compat.py", "While MXNet's old OpenBLAS loads, it is told that the CPU has AVX2, which it cannot tell of new ones."),
+        ("OPENBLAS_CORETYPE", "node/compat.py", "While MXNet's and NumPy's OpenBLAS load, they are told which kernels the CPU can run. They take a new CPU for an ancient one."),
         ("MXKVStoreCreate", "node/outside.py", "A distributed store outside a job says how to launch one."),
     ],
     "At `import mxnet` in a launched process": [

@@ -11,7 +11,7 @@ from gluondist.data import load
 from PIL import Image
 
 from .running import Figures, alternately, spread, train
-from .training_cases import BATCH
+from .throughput_cases import BATCH
 
 STEPS, EPOCHS = 16, 8  # steps in an epoch of the photographs
 HELD_OUT = 250

@@ -1,4 +1,4 @@
-"""How fast, how accurate and how large training is."""
+"""How long, how accurate and how large whole runs are."""
 
 from __future__ import annotations
 
@@ -7,9 +7,7 @@ import re
 import statistics
 import sys
 import tempfile
-from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from shutil import which
+from collections.abc import Mapping
 
 from testcluster import Cluster
 
@@ -17,75 +15,17 @@ from .running import (
     EXAMPLE,
     LAUNCH,
     PROGRAMS,
-    ROOT,
     Figures,
-    alternately,
-    has_bfloat16,
     result_of,
     run,
     spread,
-    torchrun,
     train,
 )
 
-BATCH = 256  # the quick and the accurate recipe's
 PEAK_MEMORY = (
     "import runpy, sys; sys.argv.pop(0); runpy.run_path(sys.argv[0], run_name='__main__'); "
     "print(open('/proc/self/status').read())"
 )
-
-
-def _together(recipe: str, epochs: float, *flags: object) -> float:
-    return float(train(2, "--recipe", recipe, "--epochs", epochs, *flags)["images_per_second"])
-
-
-def _side_by_side(recipe: str, epochs: float) -> float:
-    """Two jobs that never talk, each with one worker's batches, steps and cores."""
-
-    def half(which: int) -> float:
-        cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[which::2]))
-        flags = ["--recipe", recipe, "--epochs", epochs / 2, "--batch-size", BATCH // 2]
-        return float(train(1, *flags, cores=cores)["images_per_second"])
-
-    with ThreadPoolExecutor(2) as pool:
-        return sum(pool.map(half, range(2)))
-
-
-def _pytorch(recipe: str, epochs: float, *settings: str) -> float:
-    command = [*torchrun(), PROGRAMS / "torch_peer.py", recipe, epochs, *settings]
-    _, output = run(command, 1800, PYTHONPATH=str(ROOT / "src"), GLOO_SOCKET_IFNAME="lo")
-    return float(result_of(output))
-
-
-def _contenders(recipe: str, epochs: float) -> dict[str, Callable[[], float]]:
-    """Ours as it comes, two jobs that never talk, and PyTorch with the fastest of its settings."""
-    casts = [(), ("autocast",)] if has_bfloat16() else [()]  # emulation is never faster
-    choices = [(*cast, *compiled) for cast in casts for compiled in ((), ("compile",))]
-    rates = {settings: _pytorch(recipe, epochs, *settings) for settings in choices}
-    for settings, rate in rates.items():
-        print(f"  PyTorch, {' and '.join(settings) or 'plain'}: {rate:.0f} pictures a second")
-    fastest = max(choices, key=rates.__getitem__)
-    return {
-        "gluondist": lambda: _together(recipe, epochs),
-        "two one-worker jobs side by side": lambda: _side_by_side(recipe, epochs),
-        ", ".join(["PyTorch DDP", *fastest]): lambda: _pytorch(recipe, epochs, *fastest),
-    }
-
-
-def larger_network(rounds: int) -> Figures:
-    """Pictures a second over 39 steps of the accurate recipe, where a step computes for longer."""
-    in_float32 = {"float32": lambda: _together("accurate", 0.2, "--precision", "float32")}
-    return alternately(rounds, {**_contenders("accurate", 0.2), **in_float32})
-
-
-def throughput(rounds: int) -> Figures:
-    """Pictures a second over an epoch of the quick recipe, on two workers."""
-    contenders = _contenders("quick", 1)
-    gluon_peer = [*LAUNCH, "-n", 2, PROGRAMS / "gluon_peer.py"]
-    contenders["plain gluon.Trainer"] = lambda: result_of(run(gluon_peer)[1])
-    if which("mpirun"):
-        contenders["gluondist, mpi"] = lambda: _together("quick", 1, "--kvstore", "mpi")
-    return alternately(rounds, contenders)
 
 
 def recipes(seeds: Mapping[str, int]) -> dict[str, Figures]:

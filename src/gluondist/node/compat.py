@@ -15,6 +15,10 @@ from . import extras, outside
 
 SYSTEM_PACKAGES = {"libgomp.so.1": "libgomp1", "libquadmath.so.0": "libquadmath0"}
 CPU_INFO = Path("/proc/cpuinfo")
+KERNELS_NEED = {
+    "Haswell": {"avx2", "fma"},
+    "SkylakeX": {"avx512f", "avx512cd", "avx512bw", "avx512dq", "avx512vl"},
+}
 
 
 def why_missing(python: str = sys.executable) -> str:
@@ -35,25 +39,36 @@ def why_missing(python: str = sys.executable) -> str:
 
 def load_engine(package: Path) -> ctypes.CDLL:
     """Load MXNet's shared library, taking what it links from NVIDIA's wheels where installed."""
-    with _fast_blas_kernels(package):
+    with _blas_kernels(package, "Haswell"):  # its OpenBLAS is too old to trust with AVX-512
         return _load(package / "libmxnet.so", wheels=package.parent / "nvidia")
 
 
-@contextlib.contextmanager
-def _fast_blas_kernels(package: Path) -> Iterator[None]:
-    """The wheel's OpenBLAS takes a CPU that is newer than itself for one without AVX2.
+def _numpy_with_fast_blas() -> ModuleSpec | None:
+    spec = PathFinder.find_spec("numpy")
+    if spec and spec.origin:
+        loader: Any = spec.loader
+        libraries = Path(spec.origin).parent.with_name("numpy.libs")
+        loader.exec_module = _blas_kernels(libraries, "SkylakeX", "Haswell")(loader.exec_module)
+    return spec
 
-    It reads the variable as it is loaded. NumPy's own OpenBLAS knows better, so must not see it.
+
+@contextlib.contextmanager
+def _blas_kernels(folder: Path, *names: str) -> Iterator[None]:
+    """OpenBLAS takes a CPU that is newer than itself for one without AVX, and is five times slower.
+
+    So name the first of these kernels that the CPU can run. The variable is read as the library is
+    loaded. It must not stay, since a job may pass it on to a host with another CPU.
     """
-    is_ours_to_choose = "OPENBLAS_CORETYPE" not in os.environ and any(package.glob("libopenblas*"))
-    if not (is_ours_to_choose and {"avx2", "fma"} <= set(CPU_INFO.read_text().split())):
-        yield
-        return
-    os.environ["OPENBLAS_CORETYPE"] = "Haswell"
+    is_ours_to_choose = "OPENBLAS_CORETYPE" not in os.environ and any(folder.glob("libopenblas*"))
+    flags = set(CPU_INFO.read_text().split()) if is_ours_to_choose else set()
+    usable = [name for name in names if KERNELS_NEED[name] <= flags]
+    if usable:
+        os.environ["OPENBLAS_CORETYPE"] = usable[0]
     try:
         yield
     finally:
-        del os.environ["OPENBLAS_CORETYPE"]
+        if usable:
+            del os.environ["OPENBLAS_CORETYPE"]
 
 
 def _load(library: Path, wheels: Path) -> ctypes.CDLL:
@@ -146,6 +161,8 @@ class MXNetFinder:
         self.after: list[Callable[[ModuleType], None]] = []
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name == "numpy":
+            return _numpy_with_fast_blas()
         if name != "mxnet":
             return None
         spec = PathFinder.find_spec(name)

@@ -12,7 +12,7 @@ import numpy as np
 from mxnet import nd
 
 from ..train.backend import arrays
-from ..train.backend.private_api import overwrite
+from ..train.backend.private_api import Memory
 
 Matrix = Any  # NumPy's on a CPU, and MXNet's on a GPU, where it stays
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # Jordan's coefficients
@@ -43,16 +43,16 @@ class Muon(mx.optimizer.NAG):
             super().update(index, weight, grad, state)
             return
         self._update_count(index)
-        # On a CPU NumPy takes a third of the time of MXNet's operators, on matrices this small.
-        load = nd.NDArray.asnumpy if arrays.is_on_cpu(weight) else _in_float32
-        filters, gradient = load(weight), load(grad)
-        velocity = self.filter_momentum * load(state) + gradient
-        rows = filters.shape[0]
-        nesterov = gradient + self.filter_momentum * velocity
-        update = orthogonalize(nesterov.reshape(rows, -1), self.iterations).reshape(weight.shape)
-        filters = math.sqrt(rows) * _unit(filters) - self._get_lr(index) * update
-        overwrite(weight, filters.astype(weight.dtype, copy=False))
-        overwrite(state, velocity.astype(state.dtype, copy=False))
+        filters, gradient, velocity = (_as_matrix(array) for array in (weight, grad, state))
+        velocity *= self.filter_momentum
+        velocity += gradient
+        update = orthogonalize(gradient + self.filter_momentum * velocity, self.iterations)
+        update *= self._get_lr(index)
+        filters *= math.sqrt(len(filters)) / _norm(filters)
+        filters -= update
+        if isinstance(filters, nd.NDArray):
+            arrays.copy(filters.reshape(weight.shape), weight)
+            arrays.copy(velocity.reshape(state.shape), state)
 
 
 def orthogonalize(matrix: Matrix, iterations: int) -> Matrix:
@@ -61,18 +61,24 @@ def orthogonalize(matrix: Matrix, iterations: int) -> Matrix:
         return orthogonalize(matrix.T, iterations).T
     dot = nd.dot if isinstance(matrix, nd.NDArray) else np.matmul
     a, b, c = NEWTON_SCHULZ
-    matrix = _unit(matrix)
+    matrix = matrix / _norm(matrix)
     for _ in range(iterations):
         gram = dot(matrix, matrix.T)
-        matrix = a * matrix + dot(b * gram + dot(c * gram, gram), matrix)
+        factor = dot(c * gram, gram)
+        factor += b * gram
+        product = dot(factor, matrix)
+        matrix *= a
+        matrix += product
     return matrix
 
 
-def _unit(array: Matrix) -> Matrix:
-    if isinstance(array, nd.NDArray):
-        return array / (array.norm() + 1e-20)
-    return array * np.float32(1 / (np.linalg.norm(array) + 1e-20))
+def _as_matrix(array: nd.NDArray) -> Matrix:
+    """A row for each filter. On a CPU it is a view for NumPy, which is three times faster."""
+    rows = array.shape[0]
+    if arrays.is_on_cpu(array) and array.dtype != np.float16:
+        return Memory(array).numbers(to_write=True).reshape(rows, -1)
+    return array.astype("float32").reshape(rows, -1)
 
 
-def _in_float32(array: nd.NDArray) -> nd.NDArray:
-    return array.astype("float32", copy=False)
+def _norm(matrix: Matrix) -> Any:
+    return (matrix.norm() if isinstance(matrix, nd.NDArray) else np.linalg.norm(matrix)) + 1e-20

@@ -1,25 +1,26 @@
-"""A recipe in PyTorch's DistributedDataParallel, for torchrun. Prints pictures a second.
+"""A recipe in PyTorch's DistributedDataParallel, for torchrun and `bursts.py`.
 
-    torch_peer.py quick|accurate EPOCHS [autocast] [compile]
+    torch_peer.py quick|accurate SETTINGS...      such as "float32" or "autocast, compile"
 
 The same network, batches and optimizer. Tuned as PyTorch's guide for CPUs advises: channels
 last, pinned cores, gradients as views of the bucket, a static graph, and no broadcast of
-BatchNorm's buffers. The first steps, in which it compiles, are not timed.
+BatchNorm's buffers.
 """
 
 import os
 import sys
-import time
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
+from bench.programs.turns import take_turns
 from gluondist.data import load
 from gluondist.data.augment import Augmenter, Scaling
 from gluondist.data.sharding import ShardSampler
 from torch import distributed, nn
 
-BATCH, UNTIMED_STEPS = 256, 3
+BATCH, STEPS_TO_LEARN = 256, 50
 
 
 def convolution(
@@ -69,14 +70,8 @@ def muon(weight: Any, velocity: Any, rate: float) -> None:
     weight.mul_(len(weight) ** 0.5 / weight.norm()).sub_(update.view(weight.shape), alpha=rate)
 
 
-def main(recipe: str, epochs: str, *settings: str) -> None:
-    distributed.init_process_group("gloo")
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[distributed.get_rank() :: 2])
-    data, scaling, (network, highest_rate, shift) = (
-        load("cifar10").train,
-        Scaling(),
-        RECIPES[recipe],
-    )
+def steps_of(recipe: str, settings: str) -> Callable[[int], None]:
+    data, scaling, (network, rate, shift) = load("cifar10").train, Scaling(), RECIPES[recipe]
     shard = ShardSampler(len(data), BATCH, distributed.get_rank(), distributed.get_world_size())
     augment = Augmenter(len(data), mirror=True, shift=shift, seed=0)
     net = network().to(memory_format=torch.channels_last)
@@ -87,12 +82,11 @@ def main(recipe: str, epochs: str, *settings: str) -> None:
     )
     trainable = [parameter for parameter in net.parameters() if parameter.requires_grad]
     filters = [(p, torch.zeros_like(p)) for p in trainable if p.ndim == 4]
-    rest = torch.optim.SGD([p for p in trainable if p.ndim < 4], 0.1, 0.85, nesterov=True)
-    steps = round(float(epochs) * len(shard))
-    for step in range(steps):
-        if step == UNTIMED_STEPS:
-            started = time.perf_counter()
-        indices = np.array(shard.batch(step))
+    rest = torch.optim.SGD([p for p in trainable if p.ndim < 4], 0.3 * rate, 0.85, nesterov=True)
+    losses = []
+
+    def step(number: int) -> None:
+        indices = np.array(shard.batch(number))
         pictures = torch.from_numpy(scaling(augment(data.take(indices), indices, 0)))
         labels = torch.from_numpy(data.labels[indices]).long()
         with torch.autocast("cpu", torch.bfloat16, enabled="autocast" in settings):
@@ -100,18 +94,18 @@ def main(recipe: str, epochs: str, *settings: str) -> None:
             loss = nn.functional.cross_entropy(scores, labels, label_smoothing=0.15)
         net.zero_grad()
         loss.backward()
-        rate = highest_rate * min(1, (1 - step / steps) / 0.7)
-        rest.param_groups[0]["lr"] = 0.3 * rate
         rest.step()
         with torch.no_grad():
             for weight, velocity in filters:
                 muon(weight, velocity, rate)
-    seconds = time.perf_counter() - started
-    assert loss.item() < (1.8 if steps > 100 else 2.1), "the peer must really learn"
-    if distributed.get_rank() == 0:  # torchrun does not keep two ranks' lines apart
-        print("result", (steps - UNTIMED_STEPS) * BATCH / seconds)
-    distributed.destroy_process_group()
+        losses.append(loss.item())
+        assert number != STEPS_TO_LEARN or min(losses) < 2, "the peer must really learn"
+
+    return step
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    distributed.init_process_group("gloo")
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[distributed.get_rank() :: 2])
+    take_turns({f"PyTorch, {way}": steps_of(sys.argv[1], way) for way in sys.argv[2:]})
+    distributed.destroy_process_group()
