@@ -170,9 +170,8 @@ def test_a_wrong_rewrite_is_refused(monkeypatch):
 def test_one_small_wrong_gradient_is_not_lost_in_the_whole():
     right = {"weight": np.ones(10_000), "gamma": np.ones(4), "bias": np.full(4, 1e-7)}
     rounded = {name: 1.004 * values for name, values in right.items()}
-    autotune._check({**right, "bias": np.ones(4)}, right, rounded)
-    with pytest.raises(autotune.Unfit, match="the gradient of gamma"):
-        autotune._check({**right, "gamma": np.full(4, 0.25)}, right, rounded)
+    assert not autotune._fault({**right, "bias": np.ones(4)}, right, rounded)
+    assert "of gamma" in autotune._fault({**right, "gamma": np.full(4, 0.25)}, right, rounded)
 
 
 @needs_avx512

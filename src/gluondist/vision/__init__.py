@@ -4,11 +4,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .feeding import batches, check_the_split, evaluate, sample_of
+    from .feeding import batches, check_the_split, sample_of
     from .models import SmoothedCrossEntropy, build_model
     from .recipes import RECIPES, Recipe, choose_recipe
     from .report import Report
     from .starting import Start
+    from .validation import evaluate
 
 __all__ = [
     "RECIPES",

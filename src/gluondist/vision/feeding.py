@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from mxnet import gluon, nd
+from mxnet import gluon
 from numpy.typing import NDArray
 
 from ..data import Dataset
@@ -13,8 +13,9 @@ from ..data.augment import Augmenter, prefetch
 from ..data.sharding import ShardSampler, ValidationSampler
 from ..train.errors import TrainingError, warn
 from ..train.job import Job
-from .guesses import GUESS, Guesses, guesses_from
+from .guesses import Guesses
 from .recipes import Recipe
+from .validation import evaluate
 
 VALIDATION_BATCH = 125
 
@@ -71,36 +72,3 @@ def validate(
     """`evaluate`, on this worker's share of the validation set."""
     share = ValidationSampler(len(data.validation), VALIDATION_BATCH, job.rank, job.size)
     return evaluate(net, data, recipe, share, job.devices)
-
-
-def evaluate(
-    net: gluon.Block, data: Dataset, recipe: Recipe, share: ValidationSampler, devices: list[Any]
-) -> tuple[int, int, int, Guesses]:
-    """Returns (correct, correct without test-time augmentation, pictures seen, predictions)."""
-
-    def predict(pictures: NDArray[np.float32]) -> NDArray[np.float32]:
-        parts = zip(np.array_split(pictures, len(devices)), devices, strict=True)
-        scores = [net(nd.array(part, device)) for part, device in parts if len(part)]
-        return np.concatenate([part.asnumpy() for part in scores])
-
-    def with_shifts(pictures: NDArray[np.float32], scores: NDArray[np.float32]) -> Any:
-        if not recipe.shifted_validation:
-            return scores
-        padded = np.pad(pictures, [(0, 0), (0, 0), (1, 1), (1, 1)], "reflect")
-        return scores / 2 + (predict(padded[..., :-2, :-2]) + predict(padded[..., 2:, 2:])) / 4
-
-    correct = correct_unmirrored = seen = 0
-    guesses = [np.empty(0, GUESS)]
-    for indices in map(np.array, share):
-        pictures = recipe.scaling(data.validation.take(indices))
-        labels = data.validation.labels[indices]
-        scores = predict(pictures)
-        correct_unmirrored += np.sum(scores.argmax(axis=1) == labels)
-        scores = with_shifts(pictures, scores)
-        if recipe.mirrored_validation:
-            mirrored = pictures[..., ::-1]
-            scores = (scores + with_shifts(mirrored, predict(mirrored))) / 2
-        correct += np.sum(scores.argmax(axis=1) == labels)
-        seen += len(indices)
-        guesses.append(guesses_from(scores))
-    return correct, correct_unmirrored, seen, np.concatenate(guesses)

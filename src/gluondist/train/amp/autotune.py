@@ -20,7 +20,7 @@ from .routing import Call
 Gradients = dict[str, NDArray[np.float32]]
 TRAINABLE_SUFFIXES = ("weight", "bias", "gamma", "beta", "alpha")
 ROUNDING = 2**-8  # the relative rounding error of bfloat16, the coarser type
-ENOUGH_SECONDS = 0.1  # shorter measurements are noisy, and are repeated
+ENOUGH_SECONDS = 0.03  # shorter measurements are noisy, and are repeated
 
 
 class Unfit(Exception):
@@ -48,8 +48,11 @@ def _compare(graph: mx.sym.Symbol, inputs: list[nd.NDArray], dtype: str) -> tupl
     graph, inputs = _without_dropout(graph), [arrays.as_nd(array) for array in inputs]
     full, half = _Trial(graph, inputs), _Trial(in_16_bits(graph, inputs, dtype), inputs)
     expected, actual = full.run(), half.run()
-    # Deep networks amplify rounding, so a run with slightly perturbed weights sets the tolerance.
-    _check(actual, expected, perturbed=_Trial(graph, inputs, ROUNDING).run())
+    # Deep networks amplify rounding, so if need be a run with perturbed weights sets the tolerance.
+    if _fault(actual, expected, perturbed=expected) and (
+        fault := _fault(actual, expected, _Trial(graph, inputs, ROUNDING).run())
+    ):
+        raise Unfit(fault)
     rounds = [(full.time(), half.time())]
     while len(rounds) < 3 and np.sum(rounds) < ENOUGH_SECONDS:
         rounds.append((full.time(), half.time()))
@@ -57,7 +60,7 @@ def _compare(graph: mx.sym.Symbol, inputs: list[nd.NDArray], dtype: str) -> tupl
     return full_seconds, half_seconds
 
 
-def _check(actual: Gradients, expected: Gradients, perturbed: Gradients) -> None:
+def _fault(actual: Gradients, expected: Gradients, perturbed: Gradients) -> str:
     """Compare the global norm of the error, then each tensor's, which the first could hide."""
     norm = np.linalg.norm
     errors, noise = (
@@ -66,13 +69,14 @@ def _check(actual: Gradients, expected: Gradients, perturbed: Gradients) -> None
     )
     norms = np.array([norm(x) for x in expected.values()])
     if not norm(errors) <= 0.2 * norm(norms) + 3 * norm(noise):
-        raise Unfit("its gradients are far from those in float32")
+        return "its gradients are far from those in float32"
     sizes = np.array([x.size for x in expected.values()])
     typical = norm(norms) * np.sqrt(sizes / sizes.sum())
     matters = norms > 0.01 * typical  # the gradient of a bias before a BatchNorm is pure noise
     is_far = errors > 0.5 * norms + 5 * noise + 0.1 * typical
     for name in itertools.compress(expected, matters & is_far):
-        raise Unfit(f"the gradient of {name} is far from that in float32")
+        return f"the gradient of {name} is far from that in float32"
+    return ""
 
 
 def _without_dropout(graph: mx.sym.Symbol) -> mx.sym.Symbol:

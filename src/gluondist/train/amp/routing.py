@@ -1,5 +1,9 @@
-"""Swaps in a block's 16-bit graph for its training passes. Inference stays in float32."""
+"""Swaps in a block's 16-bit graph for its training passes. Inference stays in float32,
+unless it is asked for a draft.
+"""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -24,6 +28,7 @@ class GraphRouter:
         self._rewritten: WeakKeyDictionary[gluon.Block, tuple[Any, Any]] = WeakKeyDictionary()
         self._trained_since_inference: WeakSet[gluon.Block] = WeakSet()
         self._calls: list[Call] | None = None
+        self._is_drafting = False
 
     def route(self, net: gluon.Block, watch: OutputWatch | None) -> None:
         """Train in the watch's dtype until it gives up. None leaves the network in float32."""
@@ -32,6 +37,15 @@ class GraphRouter:
         for block in private_api.descendants(net):
             self._watches[block] = watch
             self._rewritten.pop(block, None)
+
+    @contextlib.contextmanager
+    def drafting(self, net: gluon.Block) -> Iterator[bool]:
+        """Inference uses the 16-bit graphs too. It yields whether this network has any."""
+        watch, self._is_drafting = self._watches.get(net), True
+        try:
+            yield bool(watch and not watch.has_given_up)
+        finally:
+            self._is_drafting = False
 
     def record_calls(self, net: gluon.Block, inputs: list[nd.NDArray]) -> list[Call]:
         """The graphs that the network runs on these inputs."""
@@ -46,10 +60,11 @@ class GraphRouter:
     def _run(self, run_graph: Any, block: gluon.HybridBlock, *inputs: Any) -> Any:
         if self._calls is not None:
             self._calls.append(private_api.graph_and_inputs(block, *inputs))
-        if not autograd.is_training():
+        wants_16_bits = autograd.is_training() or self._is_drafting
+        if not wants_16_bits:
             self._trained_since_inference.clear()
         watch = self._watches.get(block)
-        if not watch or watch.has_given_up or not autograd.is_training():
+        if not watch or watch.has_given_up or not wants_16_bits:
             return run_graph(block, *inputs)
         compiled = private_api.compiled_graph(block, *inputs)
         if block not in self._trained_since_inference:  # which has reordered its filters
@@ -60,7 +75,8 @@ class GraphRouter:
             self._rewritten[block] = compiled, private_api.compile_like(block, graph)
         with private_api.running_instead(block, self._rewritten[block][1]):
             outputs = run_graph(block, *inputs)
-        watch.check(outputs)
+        if autograd.is_training():
+            watch.check(outputs)
         return outputs
 
 
