@@ -10,7 +10,7 @@ import numpy as np
 from gluondist.data import load
 from PIL import Image
 
-from .running import Figures, alternately, spread, train
+from .running import ROOT, Figures, alternately, spread, train
 from .throughput_cases import BATCH
 
 STEPS, EPOCHS = 16, 8  # steps in an epoch of the photographs
@@ -43,7 +43,7 @@ def photographs(rounds: int) -> Figures:
 
     def later_rate(epoch: float, *flags: object, **env: str) -> float:
         flags = (*flags, "--epochs", EPOCHS * epoch, "--validate-every", epoch)
-        first, *later = train(2, *flags, cluster=None, limit=600, **env)["history"]
+        first, *later = train(2, *flags, cluster=None, limit=600, checkout=ROOT, **env)["history"]
         first_rates.append(first["images_per_second"])
         seconds = sum(line["images"] / line["images_per_second"] for line in later)
         return float(sum(line["images"] for line in later) / seconds)

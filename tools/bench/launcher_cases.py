@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 
-from .running import LAUNCH, TORCH, Figures, alternately, free_port, run, spread, torchrun
+from .running import LAUNCH, Figures, alternately, free_port, install, run, spread, torchrun
 
 EMPTY = "import gluondist, mxnet; store = mxnet.kv.create('dist_sync')"
 EMPTY_TORCH = (
@@ -21,7 +21,7 @@ FAILING = (
 
 def startup(rounds: int) -> Figures:
     """Seconds from start to exit."""
-    peer = ["--no-python", TORCH / "bin" / "python", "-c", EMPTY_TORCH]
+    peer = ["--no-python", install("torch") / "bin" / "python", "-c", EMPTY_TORCH]
     empty_jobs = alternately(
         rounds,
         {

@@ -20,10 +20,10 @@ from testcluster import Cluster
 
 ROOT = Path(__file__).resolve().parents[2]
 PROGRAMS = Path(__file__).with_name("programs")
-LAUNCH = [sys.executable, ROOT / "tools" / "launch.py"]
+LAUNCHER = ROOT / "tools" / "launch.py"
+LAUNCH: list[object] = [sys.executable, LAUNCHER]
 EXAMPLE = ROOT / "examples" / "distributed_training" / "cifar10_dist.py"
-TORCH = ROOT / "build" / "torch-env"
-TORCH_VERSION = "2.13.0"
+PEERS = {"torch": "torch==2.13.0", "timm": "timm"}  # timm chooses a PyTorch to suit its torchvision
 
 Figures = dict[str, Any]
 
@@ -50,13 +50,17 @@ def train(
     cluster: Cluster | None = None,
     limit: float = 600,
     cores: str = "",
+    checkout: Path = ROOT,
     **env: str,
 ) -> Figures:
     """One run of the example: its summary, its history and the whole command's wall time."""
     with tempfile.TemporaryDirectory() as folder:
         hosts = ["-H", cluster.hostfile] if cluster else []
         pinning = ["taskset", "-c", cores] if cores else []
-        command = [*pinning, *LAUNCH, "-n", workers, *hosts, EXAMPLE, "--train-dir", folder, *flags]
+        launcher, example = (checkout / path.relative_to(ROOT) for path in (LAUNCHER, EXAMPLE))
+        command = [*pinning, sys.executable, launcher, "-n", workers, *hosts, example]
+        command += ["--train-dir", folder, *flags]
+        env["PYTHONPATH"] = str(checkout / "src")
         seconds, _ = run(cluster.command(command) if cluster else command, limit, **env)
         lines = Path(folder, "metrics.jsonl").read_text().splitlines()
         summary = json.loads(Path(folder, "summary.json").read_text())
@@ -90,19 +94,20 @@ def alternately(rounds: int, contenders: Mapping[str, Callable[[], float]]) -> F
 
 
 @functools.cache
-def _install_torch() -> None:
-    """In an environment of its own, since GluonCV refuses to import beside it."""
-    if not TORCH.exists():
-        print(f"installing PyTorch {TORCH_VERSION} in {TORCH}", flush=True)
-        run([sys.executable, "-m", "venv", TORCH])
+def install(name: str) -> Path:
+    """In an environment of its own, since GluonCV refuses to import beside PyTorch."""
+    folder = ROOT / "build" / f"{name}-env"
+    if not folder.exists():
+        print(f"installing {PEERS[name]} in {folder}", flush=True)
+        run([sys.executable, "-m", "venv", folder])
     for_our_data = ["numpy", "pillow", "xxhash"]
-    run([TORCH / "bin" / "pip", "install", f"torch=={TORCH_VERSION}", *for_our_data], limit=3600)
+    run([folder / "bin" / "pip", "install", PEERS[name], *for_our_data], limit=3600)
+    return folder
 
 
-def torchrun() -> list[object]:
-    _install_torch()
+def torchrun(peer: str = "torch") -> list[object]:
     return [
-        TORCH / "bin" / "torchrun",
+        install(peer) / "bin" / "torchrun",
         "--nproc-per-node=2",
         "--master-addr=127.0.0.1",
         f"--master-port={free_port()}",

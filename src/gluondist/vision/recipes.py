@@ -32,6 +32,9 @@ class Recipe:
     size: int | None = None  # of pictures, in pixels, unless the weights have their own
     most_enlargement: int | None = None  # of small pictures, which gain no detail by it
     shift_share: float = 0.0  # of the pictures' side, in place of `shift`
+    # Set by `choose_recipe`: its name, and the fields that were overridden.
+    name: str = field(default="", compare=False)
+    given: tuple[str, ...] = field(default=(), compare=False)
 
     def steps(self, steps_per_epoch: int) -> int:
         """How long the run is."""
@@ -66,7 +69,7 @@ RECIPES = {
     ),
     # For a few hundred or thousand pictures. Validating many would cost more than the training.
     "finetune": Recipe(
-        "resnet18", "adam", lr=0.0007, epochs=12, batch_size=32, least_steps=60,
+        "resnet18", "adam", lr=0.001, epochs=8, batch_size=64, least_steps=60,
         schedule=((0, 0.02), (0.2, 1), (1, 0)), label_smoothing=0.1, shift_share=0.1,
         mirrored_validation=True, validate_every=1000,
         scaling=Scaling(mean=(123.675, 116.28, 103.53), std=(58.395, 57.12, 57.375)),
@@ -86,6 +89,10 @@ RECIPES = {
 }
 # fmt: on
 
+TUNED = ("lr", "epochs", "batch_size")  # a run records its recipe's, and resumes with those
+# The same for runs from before version 0.3, which did not record them.
+EARLIER_TUNING = {"finetune": {"lr": 0.0007, "epochs": 12, "batch_size": 32}}
+
 
 def choose_recipe(name: str, **overrides: Any) -> Recipe:
     """The named recipe, with each override that is not None."""
@@ -101,7 +108,19 @@ def choose_recipe(name: str, **overrides: Any) -> Recipe:
         changes.setdefault("lr", usual.get(optimizer) or mx.optimizer.create(optimizer).lr)
     if "epochs" in changes:
         changes["least_steps"] = 0
-    return replace(recipe, **changes)
+    return replace(recipe, **changes, name=name, given=tuple(changes))
+
+
+def tuning_of(name: str) -> dict[str, Any]:
+    return {key: getattr(RECIPES[name], key) for key in TUNED if name in RECIPES}
+
+
+def with_tuning(recipe: Recipe, tuning: dict[str, Any]) -> Recipe:
+    """These values in place of today's defaults, but not of any that the user has chosen."""
+    defaults = [k for k, value in tuning_of(recipe.name).items() if getattr(recipe, k) == value]
+    return replace(
+        recipe, **{k: tuning[k] for k in defaults if k in tuning and k not in recipe.given}
+    )
 
 
 class Schedule(mx.lr_scheduler.LRScheduler):

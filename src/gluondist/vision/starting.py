@@ -21,7 +21,7 @@ from ..train.errors import TrainingError, warn
 from ..train.freezing import freeze
 from ..train.job import Job
 from .progress import say
-from .recipes import Recipe
+from .recipes import EARLIER_TUNING, Recipe, tuning_of, with_tuning
 
 LEAST_SIZE = 64  # pixels; a ResNet halves a picture five times
 NEW_HEAD_LR_MULT = 4.0
@@ -61,6 +61,10 @@ class Start:
         given_size: int | None,
     ) -> tuple[Dataset, Recipe]:
         """Adopt the source's network, input scaling and size, unless `model` or a size is given."""
+        tunings = {recipe.name: tuning_of(recipe.name)}
+        if self._is_resumed:  # the recipe may have been retuned since the run began
+            tunings = self._origin.get("tuning", EARLIER_TUNING)
+            recipe = with_tuning(recipe, tunings.get(recipe.name, {}))
         source = _recipes_source(recipe) if self.source is None else self.source
         if source is not None and not self._is_resumed:
             self._weights = Pretrained(source, self.job)
@@ -89,6 +93,7 @@ class Start:
             "mean": recipe.scaling.mean,
             "std": recipe.scaling.std,
             "classes": data.classes,
+            "tuning": tunings,
         }
         return data, recipe
 
