@@ -267,6 +267,7 @@ def test_the_recipe_asks_only_for_weights_that_timm_publishes():
 @pytest.mark.parametrize("epochs", [2, None])
 def test_a_run_too_short_to_learn_is_warned_of(capsys, epochs):
     data = SimpleNamespace(name="pets", fingerprint="", train=range(48))
-    vision.check_the_split(gluondist.join(), data, vision.choose_recipe("finetune", epochs=epochs))
+    recipe = vision.choose_recipe("finetune", epochs=epochs, batch_size=32)
+    vision.check_the_split(gluondist.join(), data, recipe)
     expected = "only 2 steps, and each epoch leaves out 16 of its 48 pictures"
     assert (expected in capsys.readouterr().err) == bool(epochs)

@@ -29,6 +29,8 @@ def throughput(recipe: str, rounds: int, is_held_to_avx2: bool = False) -> Figur
         commands.append([*LAUNCH, "-n", 2, *ours, "mpi", "--kvstore", "mpi"])
     casts = ["float32", *["autocast"] * uses_bfloat16]
     settings = [*casts, *(f"{cast}, compile" for cast in casts)]
+    if is_held_to_avx2 and recipe == "accurate":
+        settings = casts  # compiled, its loss becomes NaN within ten steps
     commands.append([*torchrun(), PROGRAMS / "torch_peer.py", recipe, *settings])
 
     rates = in_bursts(rounds, commands, **(AVX2 if is_held_to_avx2 else {}))

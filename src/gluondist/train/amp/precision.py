@@ -24,7 +24,7 @@ class Precision:
     """Makes a hybridized network's training passes use 16 bits. Making one is collective.
 
     Convolutions, dense layers and what lies between them change. Weights, gradients, the loss and
-    every pass outside training stay float32, and so do checkpoints and exported models.
+    your own passes outside training stay float32, and so do checkpoints and exported models.
 
     Args:
         net: the network, initialized and hybridized, as a whole or in parts.
