@@ -7,7 +7,7 @@ import pytest
 from gluondist import vision
 from gluondist.data import load
 from gluondist.vision import validation
-from mxnet import autograd, nd
+from mxnet import autograd, gluon, nd
 
 from support import bfloat16
 from support.jobs import needs_avx512
@@ -29,6 +29,16 @@ def test_close_calls_are_made_again(error, most_again):
 
     validation._settle_close_calls(answers, np.arange(3000), score, 125)
     assert np.array_equal(answers["classes"], right) and len(again) <= most_again
+
+
+def test_an_overflow_is_no_safe_lead():
+    exact = 2 * np.random.RandomState(0).randn(2, 1000, 10).astype("float32")
+    draft = 1.001 * exact
+    draft[:, 0, exact[1, 0].argmin()] = np.inf
+    with np.errstate(invalid="ignore"):
+        answers = validation._answers(draft)
+    validation._settle_close_calls(answers, np.arange(1000), lambda some: exact[:, some], 125)
+    assert np.array_equal(answers["classes"], exact.argmax(axis=2).T)
 
 
 @pytest.mark.parametrize("is_real", [False, pytest.param(True, marks=needs_avx512)])
@@ -60,3 +70,17 @@ def test_a_draft_changes_neither_the_answers_nor_the_training(monkeypatch, is_re
     exact = validation._answers(scores)["guess"]
     assert np.array_equal(guesses["answer"], exact["answer"])
     assert 1e-5 < np.abs(guesses["probability"] - exact["probability"]).max() < 0.1
+
+
+def test_nothing_is_drafted_that_will_not_be_settled(monkeypatch):
+    bfloat16.stand_in(monkeypatch.setattr)
+    job, x = gluondist.join(), nd.random.normal(shape=(8, 4))
+    inner, outer = gluon.nn.Dense(3, in_units=4), gluon.nn.Sequential()
+    inner.initialize()
+    inner.hybridize()
+    outer.add(inner)
+    exact = outer(x).asnumpy()
+    gluondist.Precision(inner, gluondist.Trainer(inner.collect_params(), "sgd"), x, "bfloat16")
+    for net in inner, outer:
+        with job.graph_router.drafting(net) as is_draft:
+            assert is_draft != np.array_equal(net(x).asnumpy(), exact)

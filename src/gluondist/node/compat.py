@@ -153,7 +153,10 @@ def prepare_numpy() -> None:
 
 
 class MXNetFinder:
-    """An import hook that runs callbacks around `import mxnet`. `hook.py` adds to the lists."""
+    """An import hook that runs callbacks around `import mxnet`. `hook.py` adds to the lists.
+
+    It also chooses the BLAS kernels of NumPy, on which MXNet depends.
+    """
 
     def __init__(self) -> None:
         self.before: list[Callable[[Path], None]] = []  # each gets the package's folder

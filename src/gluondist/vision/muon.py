@@ -50,7 +50,7 @@ class Muon(mx.optimizer.NAG):
         update *= self._get_lr(index)
         filters *= math.sqrt(len(filters)) / _norm(filters)
         filters -= update
-        if isinstance(filters, nd.NDArray):
+        if isinstance(filters, nd.NDArray):  # then they are copies
             arrays.copy(filters.reshape(weight.shape), weight)
             arrays.copy(velocity.reshape(state.shape), state)
 
@@ -73,7 +73,7 @@ def orthogonalize(matrix: Matrix, iterations: int) -> Matrix:
 
 
 def _as_matrix(array: nd.NDArray) -> Matrix:
-    """A row for each filter. On a CPU it is a view for NumPy, which is three times faster."""
+    """A row for each filter. On a CPU a view for NumPy, which is faster; otherwise a copy."""
     rows = array.shape[0]
     if arrays.is_on_cpu(array) and array.dtype != np.float16:
         return Memory(array).numbers(to_write=True).reshape(rows, -1)

@@ -32,9 +32,8 @@ class Recipe:
     size: int | None = None  # of pictures, in pixels, unless the weights have their own
     most_enlargement: int | None = None  # of small pictures, which gain no detail by it
     shift_share: float = 0.0  # of the pictures' side, in place of `shift`
-    # Set by `choose_recipe`: its name, and the fields that were overridden.
-    name: str = field(default="", compare=False)
-    given: tuple[str, ...] = field(default=(), compare=False)
+    name: str = field(default="", compare=False)  # its key in RECIPES
+    given: tuple[str, ...] = field(default=(), compare=False)  # the fields `choose_recipe` set
 
     def steps(self, steps_per_epoch: int) -> int:
         """How long the run is."""
@@ -88,9 +87,10 @@ RECIPES = {
     ),
 }
 # fmt: on
+RECIPES = {name: replace(recipe, name=name) for name, recipe in RECIPES.items()}
 
 TUNED = ("lr", "epochs", "batch_size")  # a run records its recipe's, and resumes with those
-# The same for runs from before version 0.3, which did not record them.
+# The same for runs of version 0.2, which did not record them.
 EARLIER_TUNING = {"finetune": {"lr": 0.0007, "epochs": 12, "batch_size": 32}}
 
 
@@ -108,7 +108,7 @@ def choose_recipe(name: str, **overrides: Any) -> Recipe:
         changes.setdefault("lr", usual.get(optimizer) or mx.optimizer.create(optimizer).lr)
     if "epochs" in changes:
         changes["least_steps"] = 0
-    return replace(recipe, **changes, name=name, given=tuple(changes))
+    return replace(recipe, **changes, given=tuple(changes))
 
 
 def tuning_of(name: str) -> dict[str, Any]:
@@ -118,9 +118,7 @@ def tuning_of(name: str) -> dict[str, Any]:
 def with_tuning(recipe: Recipe, tuning: dict[str, Any]) -> Recipe:
     """These values in place of today's defaults, but not of any that the user has chosen."""
     defaults = [k for k, value in tuning_of(recipe.name).items() if getattr(recipe, k) == value]
-    return replace(
-        recipe, **{k: tuning[k] for k in defaults if k in tuning and k not in recipe.given}
-    )
+    return replace(recipe, **{k: tuning[k] for k in defaults if k not in recipe.given})
 
 
 class Schedule(mx.lr_scheduler.LRScheduler):

@@ -61,10 +61,10 @@ class Start:
         given_size: int | None,
     ) -> tuple[Dataset, Recipe]:
         """Adopt the source's network, input scaling and size, unless `model` or a size is given."""
-        tunings = {recipe.name: tuning_of(recipe.name)}
+        tuning = tuning_of(recipe.name)
         if self._is_resumed:  # the recipe may have been retuned since the run began
-            tunings = self._origin.get("tuning", EARLIER_TUNING)
-            recipe = with_tuning(recipe, tunings.get(recipe.name, {}))
+            tuning |= self._origin.get("tuning", EARLIER_TUNING).get(recipe.name, {})
+            recipe = with_tuning(recipe, tuning)
         source = _recipes_source(recipe) if self.source is None else self.source
         if source is not None and not self._is_resumed:
             self._weights = Pretrained(source, self.job)
@@ -93,7 +93,7 @@ class Start:
             "mean": recipe.scaling.mean,
             "std": recipe.scaling.std,
             "classes": data.classes,
-            "tuning": tunings,
+            "tuning": {recipe.name: tuning},
         }
         return data, recipe
 

@@ -26,8 +26,8 @@ def evaluate(
 ) -> tuple[int, int, int, Guesses]:
     """Returns (correct, correct without test-time augmentation, pictures seen, predictions).
 
-    The answers are those of float32. A network that trains in 16 bits drafts them so, which is
-    faster, and only the close calls are made again.
+    A network that trains in 16 bits drafts its answers so, which is faster. Those that are close
+    enough for rounding to have decided them are made again in float32.
     """
     score = partial(_scores, net, data, recipe, devices)
     batches = [np.array(batch) for batch in share]
@@ -45,14 +45,18 @@ def evaluate(
 def _settle_close_calls(
     answers: NDArray[Any], indices: NDArray[Any], score: Callable[[Any], Scores], batch_size: int
 ) -> None:
-    """Closest first, until the leads are too large for rounding to have decided them."""
-    closeness, largest_error = np.nan_to_num(answers["leads"].min(axis=1)), 0.0
+    """Closest first, until the leads are too large for rounding to have decided them.
+
+    `answers[place]` is for the picture `indices[place]`. No lead is safe before an error is seen.
+    """
+    closeness, largest_error = np.nan_to_num(answers["leads"], posinf=0).min(axis=1), 0.0
     for places in np.split(np.argsort(closeness), range(batch_size, len(answers), batch_size)):
         if largest_error and closeness[places[0]] / SAFETY > largest_error:
             return
         draft, exact = answers[places], _answers(score(indices[places]))
         answers[places] = exact
-        signs = np.where(draft["classes"] == exact["classes"], 1, -1)  # a lead may have been lost
+        # Where another class has won, the draft's class is behind, so its true lead is negative.
+        signs = np.where(draft["classes"] == exact["classes"], 1, -1)
         errors = np.abs(draft["leads"] - signs * exact["leads"])
         largest_error = max(largest_error, np.nan_to_num(errors, nan=np.inf).max())
 

@@ -33,7 +33,10 @@ def test_a_run_of_an_earlier_release(tmp_path, given, expected):
     assert adapted(tmp_path, vision.choose_recipe("finetune", **given))[1] == expected
 
 
-def test_a_later_retuning(tmp_path, monkeypatch):
+@pytest.mark.parametrize("began_earlier", [False, True])
+def test_a_later_retuning(tmp_path, monkeypatch, began_earlier):
+    if began_earlier:
+        save(tmp_path)
     start, first = adapted(tmp_path, vision.choose_recipe("quick"))
     save(tmp_path, start)
     monkeypatch.setitem(vision.RECIPES, "quick", replace(vision.RECIPES["quick"], lr=1, epochs=2))

@@ -12,6 +12,7 @@ from mxnet import autograd, gluon, nd
 
 ENDLESS = 10**6
 recipe, job, data = vision.RECIPES[sys.argv[1]], gluondist.join(sys.argv[-1]), load("cifar10")
+precisions: list[str] = []  # the first kind chooses for the others
 
 
 def steps_of(kind: str) -> Callable[[int], None]:
@@ -27,8 +28,8 @@ def steps_of(kind: str) -> Callable[[int], None]:
     else:
         is_sharded = kind == "shard_optimizer"
         trainer = gluondist.Trainer(net.collect_params(), optimizer, shard_optimizer=is_sharded)
-    precision = "float32" if kind in ("float32", "gluon.Trainer") else "auto"
-    gluondist.Precision(net, trainer, sample[: len(shard.batch(0))], precision)
+    asked = "float32" if kind in ("float32", "gluon.Trainer") else [*precisions, "auto"][0]
+    precisions.append(gluondist.Precision(net, trainer, sample[: len(shard.batch(0))], asked).name)
     loss_function = vision.SmoothedCrossEntropy(recipe.label_smoothing)
     batches = vision.batches(data, recipe, shard, range(ENDLESS))
 

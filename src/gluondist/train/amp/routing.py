@@ -26,7 +26,7 @@ class GraphRouter:
         self._watches: WeakKeyDictionary[gluon.Block, OutputWatch | None] = WeakKeyDictionary()
         # Each block's compiled graph, which `hybridize` replaces, and the 16-bit version of it.
         self._rewritten: WeakKeyDictionary[gluon.Block, tuple[Any, Any]] = WeakKeyDictionary()
-        self._trained_since_inference: WeakSet[gluon.Block] = WeakSet()
+        self._have_plain_layouts: WeakSet[gluon.Block] = WeakSet()
         self._calls: list[Call] | None = None
         self._is_drafting = False
 
@@ -41,9 +41,10 @@ class GraphRouter:
     @contextlib.contextmanager
     def drafting(self, net: gluon.Block) -> Iterator[bool]:
         """Inference uses the 16-bit graphs too. It yields whether this network has any."""
-        watch, self._is_drafting = self._watches.get(net), True
+        watch = self._watches.get(net)
+        self._is_drafting = bool(watch and not watch.has_given_up)
         try:
-            yield bool(watch and not watch.has_given_up)
+            yield self._is_drafting
         finally:
             self._is_drafting = False
 
@@ -62,13 +63,13 @@ class GraphRouter:
             self._calls.append(private_api.graph_and_inputs(block, *inputs))
         wants_16_bits = autograd.is_training() or self._is_drafting
         if not wants_16_bits:
-            self._trained_since_inference.clear()
+            self._have_plain_layouts.clear()
         watch = self._watches.get(block)
         if not watch or watch.has_given_up or not wants_16_bits:
             return run_graph(block, *inputs)
         compiled = private_api.compiled_graph(block, *inputs)
-        if block not in self._trained_since_inference:  # which has reordered its filters
-            self._trained_since_inference.add(block)
+        if block not in self._have_plain_layouts:  # inference in float32 reorders the filters
+            self._have_plain_layouts.add(block)
             _restore_layouts(block)
         if self._rewritten.get(block, (None, None))[0] is not compiled:
             graph = in_16_bits(*private_api.graph_and_inputs(block, *inputs), watch.dtype)

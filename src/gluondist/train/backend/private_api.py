@@ -51,7 +51,7 @@ def wait_to_write(array: nd.NDArray) -> None:
 
 
 class Memory:
-    """A flat NumPy view of a CPU array's memory. The view is valid while this object lives."""
+    """A flat NumPy view of a CPU array's memory. The view is valid while the array lives."""
 
     def __init__(self, array: nd.NDArray) -> None:
         self.array, self._address = array, 0

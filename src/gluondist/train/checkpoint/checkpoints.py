@@ -150,7 +150,7 @@ class Checkpoints:
             job.barrier()  # SIGTERM may end this wait, but none of those that follow
             self._last_chance = None
         job.resumes.check(job.is_leader)
-        job.resumes.check_same_step(self._model, step, job.is_leader)
+        job.resumes.check_late_rate(self._model, step, job.is_leader)
         self._reseed(step)
         self._model.fetch_shares()
         with failing_together(job):

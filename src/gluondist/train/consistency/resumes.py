@@ -34,7 +34,7 @@ class Resumes:
         """At `save_if_due`, which may save and stop at any step."""
         self._offers[part] = step, part.learning_rates()
 
-    def check_same_step(self, part: Part, step: int, is_leader: bool) -> None:
+    def check_late_rate(self, part: Part, step: int, is_leader: bool) -> None:
         """At `save`. A resume may skip what was done since `save_if_due` for the same step."""
         offered, rates = self._offers.get(part, (None, []))
         is_late = offered == step and rates != part.learning_rates()

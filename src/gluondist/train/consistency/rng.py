@@ -59,9 +59,10 @@ class RandomStreams:
 
     def note_run(self, trainers: Collection[gluon.Trainer]) -> None:
         """Checkpoints of new trainers begin a new run. Others, as of a best model, share a seed."""
-        if trainers and self._trainers_of_runs.isdisjoint(trainers):
+        known = self._trainers_of_runs
+        if not known or (trainers and known.isdisjoint(trainers)):
             self.run_seed = None
-        self._trainers_of_runs.update(trainers)
+        known.update(trainers)
 
     def reseed(self, seed: int, step: int) -> None:
         """Start again, from numbers that are the same on all workers."""
