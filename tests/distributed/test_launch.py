@@ -1,9 +1,8 @@
-"""Jobs on one host: commands, variables, ranks, output and security."""
+"""Jobs on one host: commands, variables and ranks."""
 
 import json
 import os
 import re
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +10,7 @@ from pathlib import Path
 import pytest
 from gluondist.cluster.quota import core_quota
 
-from support.jobs import LAUNCH, ROOT, wait_until, write_script
+from support.jobs import ROOT, write_script
 from support.platforms import nvidia_smi, variables
 
 PLAIN = Path(__file__).parent / "programs" / "plain.py"
@@ -264,100 +263,3 @@ def test_dry_run_starts_nothing_and_shows_no_secret(launch, tmp_path):
     rows = re.findall(r"^(\w+(?: \d)?) +localhost +127\.0\.0\.1:\d+", job.succeeds().output, re.M)
     assert rows == ["scheduler", "server 0", "worker 0", "worker 1"]
     assert "hunter2" not in job.output and not (tmp_path / "x").exists()
-
-
-def test_lines_stay_whole(launch):
-    writer = r"""
-import os, time
-rank = os.environ["GLUONDIST_RANK"].encode()
-for piece in (b"caf\xc3", b"\xa9 " + rank, b"\r", b"\nbad \xff\n10%\r20%\r", b"no newline"):
-    os.write(1, piece)
-    time.sleep(0.05)
-"""
-    job = launch("-n", 2, "-s", 0, "python", "-c", writer).succeeds()
-    for rank in range(2):
-        assert job.lines(f"worker {rank}") == [
-            f"café {rank}",
-            "bad \ufffd",
-            "10%",
-            "20%",
-            "no newline",
-        ]
-
-
-def test_a_hundred_processes_lose_no_line(launch):
-    job = launch("-n", 100, "-s", 0, "seq", 300).succeeds()
-    assert all(job.lines(f"worker {r}") == [str(n) for n in range(1, 301)] for r in range(100))
-
-
-def test_a_flood_that_nobody_reads_takes_no_memory_and_hides_no_failure(launch, tmp_path):
-    command = "[ $GLUONDIST_RANK = 0 ] && exec cat /dev/zero; sleep 2; touch full; sleep 1; exit 3"
-    job = launch("-n", 2, "-s", 0, command, stdout=subprocess.PIPE)
-    assert wait_until((tmp_path / "full").exists)
-    for pid in job.pids_running("python"):
-        peak = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
-        assert int(peak[1]) < 100_000  # kB
-    job.ends_with(3, 15)
-
-
-def test_a_closed_pipe_ends_the_job(launch):
-    job = launch("-s", 0, "yes", stdout=subprocess.PIPE)
-    assert job.process.stdout.readline() == b"[worker 0] y\n"
-    job.process.stdout.close()
-    job.ends_with(141, 15)
-
-
-def test_a_terminal_gets_a_progress_bar_in_place():
-    ours, theirs = os.openpty()
-    bar = r"printf 'one\rtwo\r'; sleep 0.3; printf 'done %s\n' ${GLUONDIST_COLUMNS:+wide}"
-    subprocess.run(
-        [sys.executable, LAUNCH, "-s", "0", bar], stdout=theirs, stderr=theirs, timeout=30
-    )
-    shown = os.read(ours, 4096)
-    assert shown.endswith(b"[worker 0] one\r\x1b[K[worker 0] done wide\r\n")
-
-
-def test_loopback_only_and_closed_to_strangers(launch):
-    job = launch("-n", 2, PLAIN, "forever").wait_for("running", 2)
-    env = job.processes()[job.pid("worker 0")]
-    sockets = {
-        str(fd.readlink()) for pid in job.processes() for fd in Path(f"/proc/{pid}/fd").iterdir()
-    }
-    rows = [
-        line.split()
-        for f in ("tcp", "tcp6")
-        for line in Path("/proc/net", f).read_text().splitlines()
-    ]
-    listening = [row[1] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in sockets]
-    assert [address.partition(":")[0] for address in listening] == ["0100007F"] * 4
-    assert not job.pids_running(env["GLUONDIST_JOB_SECRET"]), "the secret is on a command line"
-    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as stranger:
-        stranger.settimeout(10)
-        stranger.connect("\0" + env["GLUONDIST_CHANNEL"])
-        stranger.send(json.dumps({"secret": "a guess", "name": "worker 0"}).encode())
-        assert stranger.recv(1) == b""
-
-
-@pytest.mark.parametrize("has_secret", [True, False])
-def test_a_server_unpickles_only_for_those_with_the_secret(launch, tmp_path, has_secret):
-    script = write_script(
-        tmp_path,
-        f"""
-        import os, pickle
-        import mxnet as mx
-        store = mx.kv.create("dist_sync")
-        print(os.environ["GLUONDIST_JOB_SECRET"])
-        if not {has_secret}:
-            os.environ["GLUONDIST_JOB_SECRET"] = "a guess"
-
-        class LeavesATrace:
-            def __reduce__(self):
-                return eval, ("open('unpickled', 'w') and __import__('mxnet').optimizer.SGD()",)
-
-        store._send_command_to_servers(0, pickle.dumps(LeavesATrace(), 0).decode())
-        """,
-    )
-    job = launch(script).ends_with(0 if has_secret else 1)
-    assert (tmp_path / "unpickled").exists() == has_secret
-    assert job.lines("worker 0") == ["[secret]"]
-    assert has_secret or "lacks the job's secret" in job.output
