@@ -15,9 +15,10 @@ from mxnet import autograd, gluon, nd
 from support import bfloat16, jobs
 
 use, folder, interrupts = json.loads(sys.argv[1]), sys.argv[2], "interrupt" in sys.argv
-STEPS, BATCH, ACCUMULATE = 24, 12, int(use["accumulation"])
+# Six devices share a batch, and BatchNorm needs more than two examples on each.
+STEPS, BATCH, ACCUMULATE = 24, 48, int(use["accumulation"])
 dice = np.random.RandomState(0)
-X, IDS = dice.randn(84, 4).astype("float32"), dice.randint(20, size=84)
+X, IDS = dice.randn(7 * BATCH, 4).astype("float32"), dice.randint(20, size=7 * BATCH)
 Y = X @ dice.randn(4, 1).astype("float32") + IDS[:, None] % 2
 
 
