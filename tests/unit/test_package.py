@@ -133,28 +133,27 @@ def test_mxnet_imports():
 
 
 @pytest.mark.skipif("avx2" not in compat.CPU_INFO.read_text(), reason="needs AVX2")
-def test_mxnets_blas_uses_avx2_and_the_variable_is_gone_again():
+@pytest.mark.parametrize(
+    ("package", "folder", "suffix", "kernels"),
+    [
+        ("mxnet", "", "", "Haswell"),
+        (
+            "numpy",
+            ".libs",
+            "64_",
+            "SkylakeX" if "avx512vl" in compat.CPU_INFO.read_text() else "Haswell",
+        ),
+    ],
+)
+def test_blas_uses_fast_kernels_and_the_variable_is_gone_again(package, folder, suffix, kernels):
     code = (
         "import os; os.environ.pop('OPENBLAS_CORETYPE', None); "
-        "import ctypes, glob, gluondist, mxnet; "
-        "blas = ctypes.CDLL(*glob.glob(mxnet.__path__[0] + '/libopenblas*')); "
-        "blas.openblas_get_corename.restype = ctypes.c_char_p; "
-        "print(blas.openblas_get_corename(), 'OPENBLAS_CORETYPE' in os.environ)"
+        f"import ctypes, glob, gluondist, {package}; "
+        f"blas = ctypes.CDLL(*glob.glob({package}.__path__[0] + '{folder}/libopenblas*')); "
+        f"name = blas.openblas_get_corename{suffix}; name.restype = ctypes.c_char_p; "
+        "print(name().decode(), 'OPENBLAS_CORETYPE' in os.environ)"
     )
-    assert run_python("-c", code).stdout == "b'Haswell' False\n"
-
-
-@pytest.mark.skipif("avx2" not in compat.CPU_INFO.read_text(), reason="needs AVX2")
-def test_so_does_numpys_or_avx512():
-    code = (
-        "import os; os.environ.pop('OPENBLAS_CORETYPE', None); "
-        "import ctypes, glob, gluondist, numpy; "
-        "blas = ctypes.CDLL(*glob.glob(numpy.__path__[0] + '.libs/libopenblas*')); "
-        "blas.openblas_get_corename64_.restype = ctypes.c_char_p; "
-        "print(blas.openblas_get_corename64_().decode(), 'OPENBLAS_CORETYPE' in os.environ)"
-    )
-    best = "SkylakeX" if "avx512vl" in compat.CPU_INFO.read_text() else "Haswell"
-    assert run_python("-c", code).stdout == f"{best} False\n"
+    assert run_python("-c", code).stdout == f"{kernels} False\n"
 
 
 def test_large_extras_load_only_when_mxnet_uses_them():

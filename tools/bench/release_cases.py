@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import statistics
 import sys
 import tempfile
 from pathlib import Path
@@ -12,7 +11,7 @@ import numpy as np
 from gluondist.data import load
 from PIL import Image
 
-from .running import PROGRAMS, ROOT, Figures, result_of, run, spread, torchrun, train
+from .running import PROGRAMS, ROOT, Figures, accuracies, result_of, run, spread, torchrun, train
 
 RELEASE = "f46bef8"  # it must be in the clone's history
 
@@ -33,9 +32,7 @@ def gain(recipe: str, *flags: object, rounds: int, **env: str) -> Figures:
     figures = {}
     for name, own in runs.items():
         figures[f"{name}, seconds"] = spread([one["wall"] for one in own])
-        for key in ("accuracy", "accuracy_unmirrored"):
-            values = [one[key] for one in own]
-            figures[f"{name}, {key}"] = {**spread(values), "mean": statistics.mean(values)}
+        figures |= {f"{name}, {key}": figure for key, figure in accuracies(own).items()}
     ratios = [now["wall"] / then["wall"] for now, then in zip(*runs.values(), strict=True)]
     return {**figures, f"today / {RELEASE}": spread(ratios)}
 

@@ -80,6 +80,12 @@ def spread(values: Sequence[float]) -> Figures:
     }
 
 
+def accuracies(runs: Sequence[Figures]) -> Figures:
+    """Over the seeds: with all views of a picture, and with the plain one."""
+    by_key = {key: [one[key] for one in runs] for key in ("accuracy", "accuracy_unmirrored")}
+    return {key: {**spread(own), "mean": statistics.mean(own)} for key, own in by_key.items()}
+
+
 def alternately(rounds: int, contenders: Mapping[str, Callable[[], float]]) -> Figures:
     """One measurement of each in turn, so that the machine's moods fall on all alike.
 

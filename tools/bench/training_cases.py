@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import statistics
 import sys
 import tempfile
 from collections.abc import Mapping
@@ -16,6 +15,7 @@ from .running import (
     LAUNCH,
     PROGRAMS,
     Figures,
+    accuracies,
     result_of,
     run,
     spread,
@@ -47,11 +47,8 @@ def recipes(seeds: Mapping[str, int]) -> dict[str, Figures]:
 
 
 def _sum_up(runs: list[Figures]) -> Figures:
-    figures = {"wall": spread([one["wall"] for one in runs]), "history": runs[0]["history"]}
-    for key in ("accuracy", "accuracy_unmirrored"):
-        values = [one[key] for one in runs]
-        figures[key] = {**spread(values), "mean": statistics.mean(values)}
-    return figures
+    wall = spread([one["wall"] for one in runs])
+    return {"wall": wall, "history": runs[0]["history"], **accuracies(runs)}
 
 
 def memory() -> Figures:
